@@ -1,0 +1,32 @@
+"""Allocates the arrays that shadow a model's parameters."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastdl._types import Array
+
+_LINE = 64
+
+
+def zeros_beside(arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """Zeros shaped, typed and ordered like each array, and placed alike within a cache line.
+
+    A loop that aligns itself to a parameter is then aligned to its state too. All lie in one
+    buffer, which can use huge pages where each alone would be too small.
+    """
+    buffer = np.zeros(sum(array.nbytes + _LINE for array in arrays), np.uint8)
+    base, offset = buffer.ctypes.data, 0
+    shadows = []
+    for array in arrays:
+        offset += (array.ctypes.data - base - offset) % _LINE
+        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        packed: Array = np.ndarray([array.shape[k] for k in order], array.dtype, buffer, offset)
+        shadows.append(packed.transpose([order.index(axis) for axis in range(array.ndim)]))
+        offset += array.nbytes
+    return tuple(shadows)
+
+
+def is_partial_view(array: Array) -> bool:
+    """Whether the array shows only some of another array's memory."""
+    return isinstance(array.base, np.ndarray) and array.nbytes < array.base.nbytes

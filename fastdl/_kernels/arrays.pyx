@@ -1,0 +1,162 @@
+"""The rules for arrays that are read and arrays that are written. Every driver applies them."""
+
+from .scalars cimport integer
+
+import numpy as np
+
+cnp.import_array()
+
+
+cdef int refuse_masked(object value, str name) except -1:
+    # Only a subclass can be masked, and asking for np.ma would import it.
+    if not cnp.PyArray_CheckExact(value) and cnp.PyArray_Check(value):
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(
+                f"{name} is a masked array, and its mask would be ignored; use .filled(value)"
+            )
+    return 0
+
+
+cpdef ndarray any_array(object value, str name):
+    """An array to read, of any dtype."""
+    if cnp.PyArray_CheckExact(value):
+        return <ndarray>value
+    refuse_masked(value, name)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} does not form an array: {error}") from None
+
+
+cpdef ndarray real_array(object value, str name):
+    """An array to read, of booleans, integers or floats."""
+    cdef ndarray array = any_array(value, name)
+    if cnp.PyArray_ISOBJECT(array):  # A DataFrame with columns of several dtypes, say.
+        array = any_array(array.tolist(), name)
+    if cnp.PyArray_ISFLOAT(array) or cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array):
+        return array
+    found = array.dtype if cnp.PyArray_NDIM(array) else type(value).__name__
+    raise TypeError(f"{name} must hold real numbers, not {found}")
+
+
+cdef bint overlaps_itself(ndarray array) noexcept:
+    cdef int axes[MAX_DIMS]
+    cdef Py_ssize_t extent = cnp.PyArray_ITEMSIZE(array), stride, length
+    cdef int k
+    if cnp.PyArray_ISONESEGMENT(array):
+        return False
+    memory_order(array, axes)
+    for k in reversed(range(array.ndim)):
+        length, stride = array.shape[axes[k]], abs(array.strides[axes[k]])
+        if length > 1 and stride < extent:
+            return True
+        extent += (length - 1) * stride
+    return False
+
+
+cpdef ndarray writable_array(object value, str name):
+    """An array to write where it is: never a copy."""
+    if not cnp.PyArray_Check(value):
+        raise TypeError(
+            f"{name} is written in place, so it must be a NumPy array, not "
+            f"{type(value).__name__}; convert it once with np.array and keep the result"
+        )
+    refuse_masked(value, name)
+    if not cnp.PyArray_ISWRITEABLE(<ndarray>value):
+        raise ValueError(f"{name} is read-only; make a writable one with .copy() and keep it")
+    if overlaps_itself(<ndarray>value):
+        raise ValueError(
+            f"{name} has strides that make its elements overlap, as in a broadcast; "
+            "make a whole one with .copy() and keep it"
+        )
+    return <ndarray>value
+
+
+cpdef ndarray writable_floats(object value, str name):
+    cdef ndarray array = writable_array(value, name)
+    if is_native_float(array):
+        return array
+    if cnp.PyArray_TYPE(array) not in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64):
+        raise TypeError(
+            f"{name} is written in place, so it must be float32 or float64, not {array.dtype}; "
+            "convert it once with .astype(np.float32) and keep the result"
+        )
+    raise ValueError(
+        f"{name} is written in place, so it must be aligned and in native byte order; "
+        f"convert it once with .astype(np.{array.dtype.name}) and keep the result"
+    )
+
+
+cpdef int check_shape(ndarray array, str name, ndarray model, str model_name) except -1:
+    if not cnp.PyArray_SAMESHAPE(array, model):
+        raise ValueError(
+            f"{name} has shape {(<object>array).shape}, but {model_name} has shape "
+            f"{(<object>model).shape}; they must be equal"
+        )
+    return 0
+
+
+cdef int check_dtype(ndarray array, str name, ndarray model, str model_name) except -1:
+    if cnp.PyArray_TYPE(array) != cnp.PyArray_TYPE(model):
+        raise TypeError(
+            f"{name} is {array.dtype}, but {model_name} is {model.dtype}; they must be the same"
+        )
+    return 0
+
+
+cdef int axis_of(ndarray array, object axis, str name) except -1:
+    cdef Py_ssize_t index = integer(axis, "axis", -MAX_DIMS)
+    if not -array.ndim <= index < array.ndim:
+        raise ValueError(
+            f"axis {index} is out of range for {name}, which has shape {(<object>array).shape}"
+        )
+    return index + array.ndim if index < 0 else index
+
+
+cdef int float_type(ndarray array) noexcept:
+    """The narrower of float32 and float64 that holds the array's values."""
+    cdef Py_ssize_t widest = 4 if cnp.PyArray_ISFLOAT(array) else 2
+    return cnp.NPY_FLOAT32 if cnp.PyArray_ITEMSIZE(array) <= widest else cnp.NPY_FLOAT64
+
+
+cdef void memory_order(ndarray array, int* axes) noexcept:
+    """Lists the axes from the longest stride to the shortest.
+
+    An axis of length 1, or a broadcast one, says nothing about the order and keeps its place.
+    """
+    cdef int places[MAX_DIMS]
+    cdef int count = 0, axis, k
+    for axis in range(array.ndim):
+        axes[axis] = axis
+        if array.shape[axis] <= 1 or array.strides[axis] == 0:
+            continue
+        k = count
+        places[count] = axis
+        count += 1
+        while k and abs(array.strides[axes[places[k - 1]]]) < abs(array.strides[axis]):
+            axes[places[k]] = axes[places[k - 1]]
+            k -= 1
+        axes[places[k]] = axis
+
+
+cdef bint is_dense(ndarray array, const int* axes) noexcept:
+    """Whether the array, transposed to `axes`, is C-contiguous."""
+    cdef Py_ssize_t stride = cnp.PyArray_ITEMSIZE(array)
+    cdef int k
+    for k in reversed(range(array.ndim)):
+        if array.shape[axes[k]] > 1 and array.strides[axes[k]] != stride:
+            return False
+        stride *= array.shape[axes[k]]
+    return True
+
+
+cpdef ndarray as_floats(object value, str name):
+    """An array to read that the loops can read: itself, or else a converted copy."""
+    cdef ndarray array = real_array(value, name)
+    return array if is_native_float(array) else cnp.PyArray_Cast(array, float_type(array))
+
+
+def float_dtype(dtype):
+    if dtype is None or np.dtype(dtype) not in (np.float32, np.float64):
+        raise TypeError(f"dtype must be float32 or float64, not {dtype}")
+    return np.dtype(dtype)

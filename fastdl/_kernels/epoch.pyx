@@ -1,0 +1,104 @@
+"""Takes the same rows from several arrays, a batch at a time."""
+
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from numpy cimport ndarray
+
+from .gather cimport Source
+
+cnp.import_array()
+
+
+cdef class Dataset:
+    """Arrays with equally many rows, each along its own axis."""
+
+    cdef tuple sources
+    cdef readonly Py_ssize_t rows
+
+    def __cinit__(self, tuple arrays not None, axis):
+        cdef Source source
+        if not arrays:
+            raise TypeError("at least one array is needed")
+        axes = axis if isinstance(axis, (tuple, list)) else (axis,) * len(arrays)
+        if len(axes) != len(arrays):
+            raise ValueError(f"axis has {len(axes)} entries, but there are {len(arrays)} arrays")
+        self.sources = tuple([Source(arrays[k], axes[k], name_of(k)) for k in range(len(arrays))])
+        self.rows = (<Source>self.sources[0]).rows
+        for source in self.sources:
+            if source.rows != self.rows:
+                lengths = [each.rows for each in self.sources]
+                raise ValueError(f"the arrays must be equally long on axis {axis}, not {lengths}")
+
+    def __reduce__(self):
+        arrays, axes = zip(*[(source.array, source.axis) for source in self.sources])
+        return Dataset, (arrays, axes)
+
+    def take(self, ndarray order not None):
+        """`order` is packed int64, and in range."""
+        return self.gather(order, 0, order.shape[0], None)
+
+    cdef object gather(self, ndarray order, size_t first, size_t count, object reusable):
+        cdef Py_ssize_t k, size = len(self.sources)
+        if size == 1:
+            return (<Source>self.sources[0]).gather(order, first, count, <ndarray>reusable)
+        batch = PyTuple_New(size)
+        for k in range(size):
+            target = None if reusable is None else (<tuple>reusable)[k]
+            rows = (<Source>self.sources[k]).gather(order, first, count, <ndarray>target)
+            Py_INCREF(rows)
+            PyTuple_SET_ITEM(batch, k, rows)
+        return batch
+
+
+cdef tuple NAMES = ("array 0", "array 1", "array 2")
+
+
+cdef inline str name_of(Py_ssize_t index):
+    return NAMES[index] if index < len(NAMES) else f"array {index}"
+
+
+cdef class Epoch:
+    """Yields `count` batches of `size` rows in `order`; the last takes all that remain."""
+
+    cdef Dataset data
+    cdef ndarray order
+    cdef object last_batch
+    cdef bint reuse, busy
+    cdef readonly Py_ssize_t size, count, yielded
+    cdef readonly bint ended
+
+    def __cinit__(
+        self,
+        Dataset data not None,
+        ndarray order not None,
+        Py_ssize_t size,
+        Py_ssize_t count,
+        bint reuse,
+    ):
+        self.data, self.order, self.size, self.count, self.reuse = data, order, size, count, reuse
+
+    def __iter__(self):
+        return self
+
+    def __length_hint__(self):
+        return self.count - self.yielded
+
+    def __next__(self):
+        cdef Py_ssize_t first = self.yielded * self.size, rows = self.size
+        if self.busy:
+            raise RuntimeError("this epoch is in use by another thread")
+        if self.yielded == self.count:
+            self.ended, self.order, self.last_batch = True, None, None
+            raise StopIteration
+        if self.yielded == self.count - 1:
+            rows = self.order.shape[0] - first
+        self.busy = True
+        try:
+            batch = self.data.gather(self.order, first, rows, self.last_batch)
+        finally:
+            self.busy = False
+        if self.reuse:
+            self.last_batch = batch
+        self.yielded += 1
+        return batch

@@ -1,0 +1,49 @@
+from .loops cimport fdl_isa
+
+
+cdef enum Direction:
+    FORWARD  # With the statistics of the batch.
+    FORWARD_FROZEN
+    BACKWARD
+    BACKWARD_FROZEN
+
+# The rows of the float64 table that forward leaves for backward.
+cdef enum:
+    MEAN, VAR, RESIDUAL, GAMMA, BETA, TABLE_ROWS
+
+cdef enum:
+    SAMPLES = 16
+
+# One number per feature.
+cdef struct Vector:
+    char* data  # NULL where it was not given.
+    Py_ssize_t stride
+    int precision
+
+cdef struct Plan:
+    size_t fold
+    size_t group_features, groups
+    size_t part_rows, part_length, parts_per_run, parts
+    size_t offsets[SAMPLES]  # Of the values that a pivot is guessed from.
+    size_t samples
+
+cdef struct Job:
+    Direction direction
+    # Packed arrays of shape (rows, features, run). With no `out`, only statistics are taken.
+    const char* x
+    const char* dy
+    char* out
+    size_t rows, features, run
+    int precision
+    double eps
+    bint relu
+    Vector given[<int>TABLE_ROWS]
+    double* table  # NULL to keep none.
+    Vector dgamma, dbeta  # Packed.
+    # Set by `normalize`.
+    Plan plan
+    const fdl_isa* loops
+    bint out_of_memory, variance_overflows
+
+
+cdef int normalize(Job* job) except -1

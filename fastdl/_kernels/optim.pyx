@@ -1,0 +1,325 @@
+"""An optimizer's step: check everything, read the gradients once, then update in one pass."""
+
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.object cimport PyObject
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from libc.float cimport DBL_MAX, FLT_MAX
+from libc.math cimport INFINITY, isfinite, sqrt
+from numpy cimport ndarray
+
+from .arrays cimport check_dtype, check_shape, precision_of, writable_floats
+from .elementwise cimport Measure, Tensor, describe, forget, measure, readable_floats, update
+from .loops cimport FDL_AVERAGE, FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
+from .overlap cimport WrittenSet, check_apart, same_view
+from .rules cimport Rule
+from .scalars cimport integer, non_negative, positive
+from .tree cimport Tree
+
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+
+cnp.import_array()
+
+cdef object NoneType = type(None)
+
+
+cdef inline bint squares_fit(Measure found, double clip) noexcept:
+    return found.peak * clip <= sqrt(DBL_MAX) and found.float32_peak * clip <= sqrt(FLT_MAX)
+
+
+cdef double screen(
+    Tensor* tensors, size_t count, tuple names, bint check_finite, double max_norm
+) except? -1:
+    """Returns the gradients' norm, with the clipping factor folded into the tensors' scalars."""
+    cdef Measure found = measure(tensors, count), own
+    cdef double norm = found.peak * sqrt(found.squares), clip = 1
+    cdef size_t k
+    if max_norm < INFINITY and not norm <= max_norm:
+        clip = max_norm / found.peak / sqrt(found.squares)  # The norm itself may have overflowed.
+        for k in range(count):
+            tensors[k].scalars.grad_scale *= clip
+    if not check_finite or squares_fit(found, clip):
+        return norm
+    for k in range(count):
+        own = measure(&tensors[k], 1)
+        if not isfinite(own.peak):
+            fault = "holds NaN or infinity"
+        elif isfinite(found.peak) and not squares_fit(own, clip):
+            fault = f"holds {own.peak:.3g}, whose square overflows"
+        else:
+            continue
+        raise FloatingPointError(f"the gradient of {names[k]} {fault}; nothing was updated")
+    raise FloatingPointError("a gradient changed while it was being checked; nothing was updated")
+
+
+def update_one(Rule rule not None, param, grad, tuple state not None, step, lr, weight_decay):
+    """One step of one parameter, whose state the caller holds."""
+    cdef fdl_scalars scalars = rule.scalars(
+        non_negative(lr, "lr"), non_negative(weight_decay, "weight_decay"), integer(step, "step", 1)
+    )
+    cdef ndarray weights = writable_floats(param, "param"), array
+    cdef ndarray gradient = readable_floats(grad, "grad", weights)
+    cdef PyObject* arrays[<int>FDL_OPERANDS]
+    cdef Tensor tensor
+    cdef str name
+    cdef int k, earlier
+    rule.check_eps(precision_of(weights), "param")
+    check_shape(gradient, "grad", weights, "param")
+    if not same_view(weights, gradient):
+        check_apart(weights, "param", gradient, "grad")
+    arrays[<int>FDL_PARAM], arrays[<int>FDL_GRAD] = <PyObject*>weights, <PyObject*>gradient
+    for k in range(FDL_OPERANDS - FDL_STATE):
+        name = rule.state_names[k]
+        arrays[FDL_STATE + k] = NULL
+        if name is None:
+            continue
+        if state[k] is None:
+            raise ValueError(f"these settings need the state {name}; pass np.zeros_like(param)")
+        array = writable_floats(state[k], name)
+        check_shape(array, name, weights, "param")
+        check_dtype(array, name, weights, "param")
+        check_apart(array, name, weights, "param")
+        if not same_view(array, gradient):
+            check_apart(array, name, gradient, "grad")
+        for earlier in range(k):
+            if arrays[FDL_STATE + earlier]:
+                check_apart(array, name, state[earlier], rule.state_names[earlier])
+        arrays[FDL_STATE + k] = <PyObject*>array
+
+    describe(&tensor, arrays)
+    tensor.scalars = scalars
+    try:
+        if rule.check_finite:
+            screen(&tensor, 1, ("param",), True, INFINITY)
+        update(&tensor, 1, rule.formula)
+    finally:
+        forget(&tensor, 1)
+
+
+cdef class Model:
+    """Nested arrays to update, and room for one job over them all."""
+
+    cdef readonly Tree _tree
+    cdef object _params
+    cdef tuple _names, _input_names
+    cdef str _input_root
+    cdef readonly tuple _models  # Shaped and typed as the parameters, with no memory of their own.
+    cdef list _arrays, _inputs  # Filled only during a call.
+    cdef WrittenSet _written
+    cdef Tensor* _tensors
+    cdef Py_ssize_t _count
+    cdef bint _busy
+
+    def __dealloc__(self):
+        PyMem_Free(self._tensors)
+
+    def _bind(self, params, str root, str input_root):
+        if self._tree is not None:
+            raise RuntimeError(f"this {type(self).__name__} is already initialized")
+        cdef Tree tree = Tree(params)
+        self._names, self._input_names = tree.names(root), tree.names(input_root)
+        arrays = [writable_floats(a, n) for a, n in zip(tree.flatten(params, root), self._names)]
+        if not arrays:
+            raise ValueError(f"{root} holds no arrays")
+        self._models = tuple([np.broadcast_to(a.dtype.type(0), a.shape) for a in arrays])
+        self._written = WrittenSet(arrays, self._names)
+        self._written.check_own()
+        self._tensors = <Tensor*>PyMem_Calloc(len(arrays), sizeof(Tensor))
+        if not self._tensors:
+            raise MemoryError
+        self._arrays, self._inputs, self._count = arrays, [None] * len(arrays), len(arrays)
+        self._params, self._input_root, self._tree = params, input_root, tree
+
+    def _current(self):
+        """The arrays that the containers hold now, checked."""
+        arrays = self._tree.flatten(self._params, "params")
+        return [self._checked(arrays[k], k) for k in range(self._count)]
+
+    cdef ndarray _checked(self, object value, Py_ssize_t k):
+        cdef str name = <str>self._names[k]
+        cdef ndarray param = writable_floats(value, name)
+        check_shape(param, name, <ndarray>self._models[k], "the array that it replaced")
+        check_dtype(param, name, <ndarray>self._models[k], "the array that it replaced")
+        return param
+
+    @contextmanager
+    def _exclusively(self):
+        self._acquire()
+        try:
+            yield
+        finally:
+            self._release()
+
+    cdef int _acquire(self) except -1:
+        # The GIL makes this atomic. A lock would hide a race whose order decides the result.
+        if self._tree is None:
+            raise RuntimeError(f"this {type(self).__name__} is not initialized")
+        if self._busy:
+            raise RuntimeError(f"this {type(self).__name__} is in use by another call")
+        self._busy = True
+        return 0
+
+    cdef void _release(self) noexcept:
+        cdef Py_ssize_t k
+        forget(self._tensors, self._count)
+        for k in range(self._count):
+            self._arrays[k] = self._inputs[k] = None
+        self._busy = False
+
+    cdef int _describe(self, object inputs, tuple state) except -1:
+        """Checks the parameters that the containers hold now, and pairs them with `inputs`."""
+        cdef PyObject* arrays[<int>FDL_OPERANDS]
+        cdef ndarray param
+        cdef Py_ssize_t k
+        cdef int slot
+        cdef str name
+        self._tree.collect(self._params, self._arrays, "params", ())
+        self._tree.collect(inputs, self._inputs, self._input_root, NoneType)
+        for k in range(self._count):  # Converting can run any code, so it precedes the checks.
+            if self._inputs[k] is not None:
+                self._inputs[k] = readable_floats(
+                    self._inputs[k], <str>self._input_names[k], <ndarray>self._models[k]
+                )
+        for k in range(self._count):
+            name, param = <str>self._names[k], self._checked(self._arrays[k], k)
+            self._tensors[k].size = 0
+            if self._inputs[k] is None:
+                continue
+            check_shape(<ndarray>self._inputs[k], <str>self._input_names[k], param, name)
+            arrays[<int>FDL_PARAM] = <PyObject*>param
+            arrays[<int>FDL_GRAD] = <PyObject*>self._inputs[k]
+            for slot in range(FDL_OPERANDS - FDL_STATE):
+                arrays[FDL_STATE + slot] = NULL
+                if state[slot] is not None:
+                    arrays[FDL_STATE + slot] = <PyObject*>(<tuple>state[slot])[k]
+            describe(&self._tensors[k], arrays)
+        self._written.check_own()
+        for k in range(self._count):
+            if self._inputs[k] is not None:
+                self._written.check_read(<ndarray>self._inputs[k], <str>self._input_names[k], k)
+        return 0
+
+
+cdef class Averager(Model):
+    """The compiled half of `fastdl.EMA`."""
+
+    def __init__(self, averages):
+        self._bind(averages, "the average", "values")
+
+    def move(self, values, double share):
+        """Moves each average that share of the way to its value."""
+        cdef Py_ssize_t k
+        self._acquire()
+        try:
+            self._describe(values, (None, None, None))
+            for k in range(self._count):
+                if self._inputs[k] is None:
+                    raise TypeError(f"{self._input_names[k]} must hold real numbers, not None")
+                self._tensors[k].scalars.rate = share
+            update(self._tensors, self._count, FDL_AVERAGE)
+        finally:
+            self._release()
+
+
+cdef class Stepper(Model):
+    """The compiled half of an optimizer. A Python frame would cost more than a small step."""
+
+    cdef Rule _rule
+    cdef tuple _state
+    cdef object _lr, _grad_norm
+    cdef double _max_grad_norm
+    cdef ndarray _decays, _skips
+    cdef Py_ssize_t _steps
+
+    def _configure(self, Rule rule not None, tuple state, decays, max_grad_norm, steps, skips):
+        """Takes new settings and counts, all or none. `state` has a tuple or None per slot."""
+        cdef double max_norm = INFINITY
+        if max_grad_norm is not None:
+            max_norm = positive(max_grad_norm, "max_grad_norm")
+        for shape, name in zip(self._models, self._names):
+            rule.check_eps(precision_of(shape), name)
+        self._decays = np.array(decays, np.float64).reshape(self._count)
+        self._skips = np.array(skips, np.intp).reshape(self._count)
+        self._rule, self._state, self._max_grad_norm, self._steps = rule, state, max_norm, steps
+
+    @property
+    def _skipped(self):
+        """Per parameter, the steps for which it had no gradient."""
+        return self._skips.tolist()
+
+    @property
+    def params(self):
+        """The parameters, in the very containers that were given."""
+        return self._params
+
+    @property
+    def steps(self):
+        """How many steps have been taken."""
+        return self._steps
+
+    @property
+    def grad_norm(self):
+        """The last step's global norm before clipping; None unless it checked or clipped."""
+        return self._grad_norm
+
+    @property
+    def lr(self):
+        """The learning rate: a number, or a function of the step count. It can be set."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr):
+        self._lr = lr if callable(lr) else non_negative(lr, "lr")
+
+    @property
+    def current_lr(self):
+        """The rate that the next step will use."""
+        return self._next_lr()
+
+    cdef double _next_lr(self) except? -1:
+        if type(self._lr) is float:
+            return self._lr
+        return non_negative(self._lr(self._steps), "the rate from the lr schedule")
+
+    def step(self, grads):
+        """Updates the parameters in place.
+
+        `grads` nests like the parameters. None leaves a parameter, its state and its own step
+        count alone. If this raises, nothing has changed.
+        """
+        self._acquire()
+        try:
+            self._step(grads)
+        finally:
+            self._release()
+
+    cdef int _step(self, object grads) except -1:
+        if self._rule is None:
+            raise RuntimeError(f"this {type(self).__name__} is not initialized")
+        if self._steps == PY_SSIZE_T_MAX:
+            raise OverflowError(f"the step count has reached its limit of {sys.maxsize}")
+        cdef double lr = self._next_lr()
+        cdef double* decays = <double*>self._decays.data
+        cdef Py_ssize_t* skips = <Py_ssize_t*>self._skips.data
+        cdef Tensor* tensors = self._tensors
+        cdef Py_ssize_t k
+        self._describe(grads, self._state)
+        for k in range(self._count):
+            if k and skips[k] == skips[k - 1] and decays[k] == decays[k - 1]:
+                tensors[k].scalars = tensors[k - 1].scalars
+            else:
+                tensors[k].scalars = self._rule.scalars(lr, decays[k], self._steps + 1 - skips[k])
+        if self._rule.check_finite or self._max_grad_norm < INFINITY:
+            self._grad_norm = screen(
+                tensors, self._count, self._names, self._rule.check_finite, self._max_grad_norm
+            )
+        else:
+            self._grad_norm = None
+        update(tensors, self._count, self._rule.formula)
+        self._steps += 1
+        for k in range(self._count):
+            skips[k] += self._inputs[k] is None
+        return 0

@@ -1,0 +1,20 @@
+from cpython.object cimport PyObject
+
+from .arrays cimport MAX_DIMS
+from .loops cimport FDL_OPERANDS, fdl_tile
+
+
+cdef enum:
+    TILE_BYTES = 16384
+
+
+# Axis 0 runs along a tile's rows, axis 1 across them, and the rest count tiles.
+cdef struct Tiling:
+    int ndim
+    size_t shape[MAX_DIMS]
+    Py_ssize_t strides[<int>FDL_OPERANDS][MAX_DIMS]
+    size_t rows, columns, count
+
+
+cdef bint plan_tiles(Tiling* tiling, PyObject** arrays) noexcept
+cdef fdl_tile locate_tile(const Tiling* tiling, size_t index, int operand, char* data) noexcept nogil

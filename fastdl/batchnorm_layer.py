@@ -1,0 +1,129 @@
+"""Batch normalization as a layer, with its parameters and running statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastdl._kernels import batchnorm as kernels
+from fastdl._kernels.arrays import float_dtype
+from fastdl._kernels.scalars import flag, fraction, integer, non_negative
+from fastdl._layer import Layer, axis_number, optional
+from fastdl.standardizer import Standardizer
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+    from fastdl._types import Array
+
+
+class BatchNorm(Layer):
+    """Normalizes with each batch's statistics in training, and with running ones in inference.
+
+        running ← decay·running + (1 - decay)·batch, from mean 0 and variance 1
+
+    The arrays `gamma`, `beta`, `dgamma`, `dbeta`, `running_mean` and `running_var` are only ever
+    filled in place, even by assignment, so an optimizer can hold them.
+
+    Args:
+        axis: The axis of the features. With one example per column it is 0 here, and 1 in
+            `Batches`.
+        decay: The weight of the old running value: 1 - momentum in PyTorch, and momentum in
+            Keras. 0 keeps the last batch, and None takes the plain mean of all batches.
+        unbiased: Whether the running variance takes var·n/(n - 1), as in PyTorch but not Keras.
+        relu: Whether to apply a ReLU in the same pass.
+        dtype: Of the layer's own arrays. Outputs follow their inputs.
+
+    >>> bn = fastdl.BatchNorm(1, decay=0.5)
+    >>> y = bn.forward(np.float32([[0], [2]]), training=True)
+    >>> bn.running_mean, bn.running_var
+    (array([0.5], dtype=float32), array([1.5], dtype=float32))
+    """
+
+    _checks = {  # noqa: RUF012
+        "axis": axis_number,
+        "eps": non_negative,
+        "decay": optional(fraction),
+        "unbiased": flag,
+        "relu": flag,
+        "num_batches": lambda value, name: integer(value, name, 0),
+    }
+    _stored = ("gamma", "beta", "running_mean", "running_var")
+    _gradients = ("dgamma", "dbeta")
+
+    axis: int
+    eps: float
+    decay: float | None
+    unbiased: bool
+    relu: bool
+    num_batches: int
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        axis: int = 1,
+        eps: float = 1e-5,
+        decay: float | None = 0.9,
+        unbiased: bool = True,
+        relu: bool = False,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        super().__init__(
+            axis=axis, eps=eps, decay=decay, unbiased=unbiased, relu=relu, num_batches=0
+        )
+        zeros: Array = np.zeros(integer(num_features, "num_features", 1), float_dtype(dtype))
+        self.gamma, self.running_var = zeros + 1, zeros + 1
+        self.beta, self.running_mean = zeros.copy(), zeros.copy()
+        self.dgamma, self.dbeta = zeros.copy(), zeros.copy()
+
+    def forward(self, x: ArrayLike, *, training: bool, out: Array | None = None) -> Array:
+        """Normalizes x. In training, x must stay unchanged until `backward`.
+
+        Raises:
+            FloatingPointError: The batch's statistics are not finite. The running ones are
+                unchanged.
+        """
+        self._saved.clear()
+        mean, var = self.running_mean, self.running_var
+        if not flag(training, "training"):
+            return kernels.inference(
+                x, self.gamma, self.beta, mean, var, self.axis, self.eps, self.relu, out
+            )
+        y, saved = kernels.forward(
+            x, self.gamma, self.beta, self.axis, self.eps, self.relu, None, None, out
+        )
+        if saved.count:
+            take = 1 / (self.num_batches + 1) if self.decay is None else 1 - self.decay
+            kernels.accumulate(saved, mean, var, 1 - take, take, self.unbiased)
+            self.__dict__["num_batches"] += 1
+        self._saved.append(saved)
+        return y
+
+    def backward(self, dy: ArrayLike, *, out: Array | None = None) -> Array:
+        """Returns dx, and overwrites `dgamma` and `dbeta`."""
+        dx, self.dgamma[...], self.dbeta[...] = kernels.backward(dy, self._last_saved(), out)
+        return dx
+
+    def reset_statistics(self) -> None:
+        """Starts the running statistics afresh, at mean 0 and variance 1."""
+        self.running_mean[...], self.running_var[...], self.num_batches = 0, 1, 0
+
+    def recompute_statistics(self, batches: Iterable[ArrayLike]) -> None:
+        """Sets the running statistics to those of a whole data set, given as this layer's inputs.
+
+        They are pooled exactly: the sizes and the order of the batches do not matter.
+        """
+        if isinstance(batches, np.ndarray):
+            raise TypeError("batches must be an iterable of arrays; pass [x] for a single one")
+        pooled, seen = Standardizer(axis=self.axis), 0
+        for batch in batches:
+            pooled.partial_fit(batch)
+            seen += 1
+        if pooled.count < 2:
+            raise ValueError(f"a variance needs 2 or more values per feature, not {pooled.count}")
+        var = pooled.var * (pooled.count / (pooled.count - 1) if self.unbiased else 1)
+        fresh = {"running_mean": pooled.mean, "running_var": var, "num_batches": seen}
+        self.load_state_dict(self.state_dict() | fresh)

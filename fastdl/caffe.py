@@ -1,0 +1,201 @@
+"""Caffe's BatchNorm and Scale layers, with blobs as Caffe stores them.
+
+Caffe's BatchNorm only normalizes; the Scale layer after it has gamma and beta. Features lie along
+axis 1. Assign a trained model's arrays to `blobs`, or to one of its items, to copy them in.
+
+>>> norm = fastdl.caffe.BatchNorm(1, eps=0)
+>>> norm.blobs = [[20.0], [40.0], [10.0]]
+>>> norm.forward(np.float32([[6]]), training=False)
+array([[2.]], dtype=float32)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from fastdl._kernels import batchnorm as kernels
+from fastdl._kernels.arrays import float_dtype, real_array
+from fastdl._kernels.scalars import flag, integer, non_negative
+from fastdl._layer import Layer, optional
+from fastdl._state import copy_for
+from fastdl._types import Array
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+__all__ = ["BatchNorm", "Scale"]
+
+
+class Blobs(Sequence[Array]):
+    """A layer's own arrays. Assigning to an item copies into it."""
+
+    def __init__(self, arrays: list[Array]) -> None:
+        self._arrays = arrays
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    @overload
+    def __getitem__(self, index: int) -> Array: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Array]: ...
+    def __getitem__(self, index: int | slice) -> Array | list[Array]:
+        return self._arrays[index]
+
+    def __setitem__(self, index: int | slice, value: Any) -> None:
+        if not isinstance(index, slice):
+            self._arrays[index][...] = _blob_for(self._arrays[index], value)
+            return
+        targets, values = self._arrays[index], list(value)
+        if len(values) != len(targets):
+            raise ValueError(f"{len(targets)} blobs are needed, not {len(values)}")
+        for target, blob in zip(targets, list(map(_blob_for, targets, values)), strict=True):
+            target[...] = blob
+
+    def __repr__(self) -> str:
+        return repr(self._arrays)
+
+
+def _blob_for(target: Array, value: ArrayLike) -> Array:
+    # Old models store every blob with 4 dimensions.
+    return copy_for(target, np.atleast_1d(real_array(value, "the blob").squeeze()), "the blob")
+
+
+class _CaffeLayer(Layer):
+    def _own_blobs(self) -> list[Array]:
+        return [getattr(self, name) for name in self._stored]
+
+    @property
+    def blobs(self) -> Blobs:
+        return Blobs(self._own_blobs())
+
+    @blobs.setter
+    def blobs(self, values: Iterable[ArrayLike]) -> None:
+        self.blobs[:] = values
+
+
+def _share(value: Any, name: str) -> float:
+    if non_negative(value, name) > 1:
+        raise ValueError(f"{name} must be at most 1, not {value}")
+    return float(value)
+
+
+class BatchNorm(_CaffeLayer):
+    """Caffe's BatchNorm. Its blobs are M, V and c, all from 0. With f the moving average fraction:
+
+        c ← f·c + 1     M ← f·M + mean     V ← f·V + var·n/(n - 1)
+
+    Args:
+        use_global_stats: Whether to use the stored statistics M/c and V/c, and leave them alone.
+            None does so in testing, and not in training.
+    """
+
+    _checks = {  # noqa: RUF012
+        "moving_average_fraction": _share,
+        "eps": non_negative,
+        "use_global_stats": optional(flag),
+    }
+    _stored = ("mean_sum", "var_sum", "weight_sum")
+
+    moving_average_fraction: float
+    eps: float
+    use_global_stats: bool | None
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        moving_average_fraction: float = 0.999,
+        eps: float = 1e-5,
+        use_global_stats: bool | None = None,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        super().__init__(
+            moving_average_fraction=moving_average_fraction,
+            eps=eps,
+            use_global_stats=use_global_stats,
+        )
+        self.mean_sum: Array = np.zeros(
+            integer(num_features, "num_features", 1), float_dtype(dtype)
+        )
+        self.var_sum: Array = self.mean_sum.copy()
+        self.weight_sum: Array = self.mean_sum[:1].copy()
+
+    @property
+    def mean(self) -> Array:
+        """The stored mean, M/c, in float64."""
+        return self._stored_statistic(self.mean_sum)
+
+    @property
+    def var(self) -> Array:
+        """The stored variance, V/c, in float64."""
+        return self._stored_statistic(self.var_sum)
+
+    def _stored_statistic(self, blob: Array) -> Array:
+        if not self.weight_sum[0]:  # Caffe goes on with zeros.
+            raise ValueError("this layer has no stored statistics; train it, or set its blobs")
+        return blob.astype(np.float64) / float(self.weight_sum[0])
+
+    def forward(self, x: ArrayLike, *, training: bool) -> Array:
+        """Normalizes x, which must stay unchanged until `backward`."""
+        self._saved.clear()
+        testing = not flag(training, "training")
+        stored = testing if self.use_global_stats is None else self.use_global_stats
+        mean, var = (self.mean, self.var) if stored else (None, None)
+        y, saved = kernels.forward(x, None, None, 1, self.eps, False, mean, var, None, True)
+        if len(saved.mean) != len(self.mean_sum):
+            raise ValueError(f"x has {len(saved.mean)} features, not {len(self.mean_sum)}")
+        if saved.count and not stored:
+            fraction = self.moving_average_fraction
+            kernels.accumulate(saved, self.mean_sum, self.var_sum, fraction, 1, True)
+            self.weight_sum[0] = fraction * float(self.weight_sum[0]) + 1
+        self._saved.append(saved)
+        return y
+
+    def backward(self, dy: ArrayLike) -> Array:
+        """Returns dx."""
+        return kernels.backward(dy, self._last_saved(), None)[0]
+
+
+class Scale(_CaffeLayer):
+    """Caffe's Scale: y = gamma·x, plus beta with `bias_term`. Those are its blobs.
+
+    `backward` overwrites `dgamma` and `dbeta`; `diffs` lists them as `blobs` lists the parameters.
+    """
+
+    _checks = {"bias_term": flag}  # noqa: RUF012
+    _stored = ("gamma", "beta")
+    _gradients = ("dgamma", "dbeta")
+
+    bias_term: bool
+
+    def __init__(
+        self, num_features: int, *, bias_term: bool = False, dtype: DTypeLike = np.float32
+    ) -> None:
+        super().__init__(bias_term=bias_term)
+        self.beta: Array = np.zeros(integer(num_features, "num_features", 1), float_dtype(dtype))
+        self.gamma, self.dgamma, self.dbeta = self.beta + 1, self.beta.copy(), self.beta.copy()
+
+    def _own_blobs(self) -> list[Array]:
+        return [self.gamma, self.beta][: 1 + self.bias_term]
+
+    @property
+    def diffs(self) -> list[Array]:
+        return [self.dgamma, self.dbeta][: 1 + self.bias_term]
+
+    def forward(self, x: ArrayLike, *, training: bool = True) -> Array:
+        """Scales x, which must stay unchanged until `backward`. Both phases do the same."""
+        self._saved.clear()
+        # BatchNorm frozen at mean 0 and var + eps = 1 is just this.
+        zeros, beta = np.zeros(len(self.gamma)), self.beta if self.bias_term else None
+        y, saved = kernels.forward(x, self.gamma, beta, 1, 1, False, zeros, zeros, None)
+        self._saved.append(saved)
+        return y
+
+    def backward(self, dy: ArrayLike) -> Array:
+        """Returns dx."""
+        dx, self.dgamma[...], self.dbeta[...] = kernels.backward(dy, self._last_saved(), None)
+        return dx

@@ -1,0 +1,111 @@
+"""The exponentially weighted average."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastdl._buffers import zeros_beside
+from fastdl._kernels.arrays import as_floats
+from fastdl._kernels.optim import Averager
+from fastdl._kernels.scalars import flag, fraction, integer
+from fastdl._kernels.tree import Tree
+from fastdl._state import check_keys, copy_for
+from fastdl._types import Array, Nested, State
+
+
+class EMA:
+    """The average of a number, or of a model's arrays, over about the last 1/(1 - beta) updates.
+
+        a ← beta·a + (1 - beta)·x, from a = 0
+
+    Args:
+        beta: The weight of the old average.
+        bias_correction: Whether `value` is a/(1 - betaᵗ), which undoes the pull of the start at 0.
+
+    >>> loss = fastdl.EMA(beta=0.5)
+    >>> loss.update(4.0); loss.update(1.0)
+    >>> loss.value
+    2.0
+    """
+
+    def __init__(self, beta: float = 0.9, *, bias_correction: bool = True) -> None:
+        self._beta = fraction(beta, "beta")
+        self._bias_correction = flag(bias_correction, "bias_correction")
+        self._steps = 0
+        self._averager: Averager | None = None
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    @property
+    def bias_correction(self) -> bool:
+        return self._bias_correction
+
+    @property
+    def steps(self) -> int:
+        """How many updates there have been."""
+        return self._steps
+
+    @property
+    def value(self) -> Nested:
+        """A copy of the average, nested like the values. A number gives a float."""
+        if self._averager is None:
+            raise RuntimeError("this EMA has no value before its first update")
+        with self._averager._exclusively():
+            arrays = self._averager._current()
+            copies = [array.copy(order="K") if array.ndim else float(array) for array in arrays]
+        return self._averager._tree.unflatten(copies)
+
+    def update(self, values: Nested) -> None:
+        """Takes in a number, an array, or any nesting of them, the same each time."""
+        averager = self._averager or _new_averager(values)
+        # Keeping the corrected average itself, a constant comes out exactly, whatever the dtype.
+        share = 1 - self._beta
+        if self._bias_correction and self._beta and self._steps:
+            share /= -math.expm1((self._steps + 1) * math.log(self._beta))
+        elif self._bias_correction:
+            share = 1.0
+        averager.move(values, share)
+        self._averager, self._steps = averager, self._steps + 1
+
+    def state_dict(self) -> State:
+        """A copy of the settings, the count and the average."""
+        return {
+            "beta": self._beta,
+            "bias_correction": self._bias_correction,
+            "steps": self._steps,
+            "value": self.value if self._steps else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copies in what `state_dict` gave. If it raises, nothing changed."""
+        check_keys(state, ["beta", "bias_correction", "steps", "value"])
+        loaded = EMA(state["beta"], bias_correction=state["bias_correction"])
+        loaded._steps = integer(state["steps"], "state['steps']", 0)
+        if loaded._steps:
+            averager = loaded._averager = self._averager or _new_averager(state["value"])
+            tree, root, targets = averager._tree, "state['value']", averager._current()
+            copies = map(copy_for, targets, tree.flatten(state["value"], root), tree.names(root))
+            with averager._exclusively():
+                for target, array in zip(targets, list(copies), strict=True):
+                    target[...] = array
+        vars(self).update(vars(loaded))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EMA, (), self.state_dict()
+
+    __setstate__ = load_state_dict
+
+    def __repr__(self) -> str:
+        return f"EMA(beta={self._beta}, bias_correction={self._bias_correction})"
+
+
+def _new_averager(example: Nested) -> Averager:
+    tree = Tree(example)
+    arrays: list[Array] = list(map(as_floats, tree.flatten(example, ""), tree.names("values")))
+    # A number is read back as a Python float, so it keeps that many digits.
+    models = [array if array.ndim else np.zeros(()) for array in arrays]
+    return Averager(tree.unflatten(zeros_beside(models)))

@@ -1,0 +1,20 @@
+"""The specification of the kernels, in plain NumPy, under the same names and signatures.
+
+It is written to be read: it checks little, is slow, and fastdl never falls back on it.
+"""
+
+from fastdl.reference.batchnorm import batchnorm_backward, batchnorm_forward, batchnorm_inference
+from fastdl.reference.optim import adam_update, momentum_update, rmsprop_update, sgd_update
+from fastdl.reference.shuffle import permutation, take
+
+__all__ = [
+    "adam_update",
+    "batchnorm_backward",
+    "batchnorm_forward",
+    "batchnorm_inference",
+    "momentum_update",
+    "permutation",
+    "rmsprop_update",
+    "sgd_update",
+    "take",
+]

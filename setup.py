@@ -1,0 +1,93 @@
+"""Builds the Cython drivers, and the C loops once per instruction set and precision."""
+
+import os
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+AVX2 = ["-mavx2", "-mfma"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+ISA_FLAGS = {
+    "x86_64": {"sse2": [], "avx2": AVX2, "avx512": [*AVX512, "-mprefer-vector-width=512"]},
+    "aarch64": {"neon": []},
+    "arm64": {"neon": []},
+}
+# Each file of inner loops, and the precisions that it is compiled for.
+LOOPS = {
+    "batchnorm": (32, 64),
+    "feature_math": (32, 64),
+    "optim": (32, 64),
+    "tile": (32, 64),
+    "gather": (32,),
+}
+# No contraction into FMA: results equal NumPy's bit for bit. Without errno and traps, square roots
+# and conditionals vectorize; neither changes a value.
+FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+FLAGS += ["-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
+
+# The one module that links the pool and the loops; the others reach them through it.
+RUNTIME = "fastdl._kernels.runtime"
+
+
+class BuildWithLoops(build_ext):
+    def build_extensions(self) -> None:
+        machine = sysconfig.get_platform().rpartition("-")[2]
+        if machine not in ISA_FLAGS:
+            raise SystemExit(f"fastdl builds for {', '.join(ISA_FLAGS)}, not for {machine}")
+        variants = [
+            (name, f"{isa}_{bits}", [*flags, f"-DFDL_REAL_BITS={bits}"])
+            for name, precisions in LOOPS.items()
+            for bits in precisions
+            for isa, flags in ISA_FLAGS[machine].items()
+        ]
+        runtime = next(module for module in self.extensions if module.name == RUNTIME)
+        self.parallel = self.parallel or os.cpu_count()
+        with ThreadPoolExecutor(self.parallel) as compilers:
+            runtime.extra_objects = list(compilers.map(lambda v: self.compile_loops(*v), variants))
+        super().build_extensions()
+
+    def compile_loops(self, name: str, variant: str, flags: list[str]) -> str:
+        (compiled,) = self.compiler.compile(
+            [f"src_c/{name}.c"],
+            output_dir=os.path.join(self.build_temp, variant),
+            macros=[("FDL_TABLE", f"fdl_{name}_{variant}")],
+            extra_postargs=FLAGS + flags,
+        )
+        return compiled
+
+
+def extension(source: Path) -> Extension:
+    name = f"fastdl._kernels.{source.stem}"
+    owns_runtime = name == RUNTIME
+    return Extension(
+        name,
+        [str(source), *(["src_c/pool.c", "src_c/dispatch.c"] if owns_runtime else [])],
+        depends=sorted(map(str, Path("src_c").glob("*" if owns_runtime else "*.h"))),
+        include_dirs=["src_c", np.get_include()],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION"),
+            ("NPY_TARGET_VERSION", "NPY_1_23_API_VERSION"),
+        ],
+        libraries=["m"],
+        extra_compile_args=FLAGS,
+        extra_link_args=["-pthread"],
+    )
+
+
+setup(
+    cmdclass={"build_ext": BuildWithLoops},
+    ext_modules=cythonize(
+        [extension(source) for source in sorted(Path("fastdl/_kernels").glob("*.pyx"))],
+        build_dir="build/cython",
+        compiler_directives={
+            "language_level": 3,
+            "auto_pickle": False,
+            "cdivision": True,
+        },
+    ),
+)

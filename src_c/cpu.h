@@ -1,0 +1,38 @@
+/* What a thread needs from its CPU, whatever the vector width. */
+#ifndef FDL_CPU_H
+#define FDL_CPU_H
+
+#include <stdint.h>
+
+#ifdef __x86_64__
+#    include <xmmintrin.h>
+
+static inline void cpu_relax(void) {
+    _mm_pause();
+}
+
+/* Rounding and flush-to-zero settings, without the sticky exception flags. */
+static inline uint64_t cpu_float_mode(void) {
+    return _mm_getcsr() & ~(unsigned)_MM_EXCEPT_MASK;
+}
+
+static inline void cpu_set_float_mode(uint64_t mode) {
+    _mm_setcsr((unsigned)mode);
+}
+#else
+static inline void cpu_relax(void) {
+    __asm__ volatile("yield");
+}
+
+static inline uint64_t cpu_float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+static inline void cpu_set_float_mode(uint64_t mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+}
+#endif
+
+#endif

@@ -1,0 +1,26 @@
+/* Copies the rows that a list of indices names. Rows are bytes: the dtype plays no part. */
+#ifndef FDL_GATHER_H
+#define FDL_GATHER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* A row is `cells` pieces of `cell_bytes` each. Strides are in bytes. */
+typedef struct {
+    size_t source_rows; /* At least 1. */
+    ptrdiff_t source_stride, target_stride;
+    size_t cells, cell_bytes;
+    ptrdiff_t source_cell_stride, target_cell_stride;
+    bool streaming; /* The target is too large to stay in cache. */
+} fdl_rows;
+
+typedef struct {
+    /* Negative indices count from the end. Those from `count` up to `known` are only prefetched. */
+    void (*gather)(const fdl_rows *rows, char *target, const char *source, const int64_t *indices,
+                   size_t count, size_t known);
+    /* Whether every index is from -rows to rows - 1. */
+    bool (*in_range)(const int64_t *indices, size_t count, size_t rows);
+} fdl_gather_loops;
+
+#endif

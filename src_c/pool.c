@@ -1,0 +1,289 @@
+/* The caller of a job deals its chunks into one home range per thread and starts on its own.
+ * Whoever finishes a range takes chunks from the far end of the others, so the caller waits only
+ * for chunks in progress, never for a worker to arrive.
+ *
+ * Claiming a chunk is what makes a job safe to read: the caller publishes the job before the
+ * ranges, and cannot return while a chunk is unfinished. A late worker finds the ranges empty, or
+ * holding the next job, which it may just as well help with. */
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#include <time.h>
+
+#include "cpu.h"
+
+/* Adjacent-line prefetchers pair 64-byte lines. */
+#define OWN_LINE _Alignas(128)
+
+enum {
+    /* Below this traffic per thread, handing work to a spinning worker costs more than it saves. */
+    SHARE_BYTES = 96 << 10,
+    /* A sleeping worker needs tens of microseconds to arrive: a lone job must outlast that. */
+    WAKE_BYTES = 4 << 20,
+    /* Long enough to bridge the Python code between two kernels. */
+    SPIN_NS = 100000,
+    /* A spinning thread that has waited this long offers its core to others. */
+    YIELD_AFTER_NS = 2000,
+    /* A yield that takes this long ran another thread: the core is wanted. */
+    CONTENDED_NS = 20000,
+    /* Going alone for this multiple of the time lost holds the loss to about 3%. */
+    REST_FACTOR = 32,
+    MAX_REST_NS = 200000000,
+    /* Tasks keep buffers on the stack, and musl's default is only 128 KiB. */
+    STACK_BYTES = 2 << 20,
+};
+
+typedef struct {
+    OWN_LINE _Atomic uint64_t range; /* Unclaimed chunks: the end above, the first below. */
+    OWN_LINE atomic_bool asleep;
+    pthread_mutex_t mutex;
+    pthread_cond_t wakeup;
+} seat;
+
+/* Seat 0 is the caller's. */
+static seat seats[FDL_MAX_THREADS];
+
+static struct {
+    OWN_LINE atomic_uint serial;
+    atomic_int width;
+    atomic_int caller_cpu;
+    atomic_bool backwards;
+    fdl_task task;
+    void *context;
+    uint64_t float_mode;
+    OWN_LINE atomic_size_t helped; /* Finished by workers, over all jobs. */
+} job;
+
+/* All but `taken` belongs to the caller that set it. */
+static struct {
+    OWN_LINE atomic_bool taken;
+    int workers;
+    int64_t last_end;
+    int64_t alone_until;
+} pool;
+
+static atomic_int thread_limit = 1;
+
+static int64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+static int current_cpu(void) {
+#ifdef __linux__
+    return sched_getcpu();
+#else
+    return -1;
+#endif
+}
+
+static bool claim(seat *from, bool from_front, size_t *chunk) {
+    uint64_t range = atomic_load_explicit(&from->range, memory_order_relaxed);
+    for (;;) {
+        uint32_t first = (uint32_t)range, end = (uint32_t)(range >> 32);
+        if (first == end)
+            return false;
+        *chunk = from_front ? first : end - 1;
+        uint64_t rest = from_front ? range + 1 : range - (UINT64_C(1) << 32);
+        if (atomic_compare_exchange_weak(&from->range, &range, rest))
+            return true;
+    }
+}
+
+/* Runs chunks until none is left to claim, and returns how many. */
+static size_t run_chunks(int home, int width) {
+    size_t done = 0, chunk;
+    bool backwards = atomic_load_explicit(&job.backwards, memory_order_relaxed);
+    for (int step = 0; step < width; step++)
+        while (claim(&seats[(home + step) % width], (step == 0) != backwards, &chunk)) {
+            /* Results must not depend on which thread computes them. */
+            if (done++ == 0 && cpu_float_mode() != job.float_mode)
+                cpu_set_float_mode(job.float_mode);
+            job.task(job.context, chunk);
+        }
+    return done;
+}
+
+/* Workers */
+
+static bool has_job(int home, unsigned seen) {
+    return atomic_load(&job.serial) != seen && home < atomic_load(&job.width);
+}
+
+static bool spin_for_job(int home, unsigned seen) {
+    int64_t start = now_ns(), before = start;
+    while (!has_job(home, seen)) {
+        if (before - start < YIELD_AFTER_NS)
+            cpu_relax();
+        else
+            sched_yield();
+        int64_t after = now_ns();
+        if (after - start > SPIN_NS || after - before > CONTENDED_NS)
+            return false;
+        before = after;
+    }
+    return true;
+}
+
+static void sleep_until_woken(int home, unsigned seen) {
+    seat *self = &seats[home];
+    pthread_mutex_lock(&self->mutex);
+    atomic_store(&self->asleep, true);
+    if (has_job(home, seen)) /* Published just before its caller could see us asleep. */
+        atomic_store(&self->asleep, false);
+    while (atomic_load(&self->asleep))
+        pthread_cond_wait(&self->wakeup, &self->mutex);
+    pthread_mutex_unlock(&self->mutex);
+}
+
+static void *work(void *argument) {
+    int home = (int)(intptr_t)argument;
+    for (;;) {
+        unsigned seen = atomic_load(&job.serial);
+        int width = atomic_load(&job.width), cpu = current_cpu();
+        /* On the caller's core, a worker could only take time from the caller. */
+        bool useful = home < width && (cpu < 0 || cpu != atomic_load(&job.caller_cpu));
+        size_t done = useful ? run_chunks(home, width) : 0;
+        if (done)
+            atomic_fetch_add(&job.helped, done);
+        if (!useful || !spin_for_job(home, seen))
+            sleep_until_woken(home, seen);
+    }
+    return NULL;
+}
+
+/* Callers */
+
+/* Only the forking thread lives on in a child, and it was not inside a job. */
+static void forget_workers(void) {
+    memset(seats, 0, (size_t)(pool.workers + 1) * sizeof *seats);
+    memset(&pool, 0, sizeof pool);
+}
+
+__attribute__((constructor)) static void watch_for_fork(void) {
+    pthread_atfork(NULL, NULL, forget_workers);
+}
+
+/* A worker that the system refuses is simply missing: others take its range. */
+static void start_workers(int count) {
+    /* Workers inherit a full mask, so that signals go to the application's threads. */
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    while (pool.workers < count) {
+        intptr_t home = pool.workers + 1;
+        pthread_t thread;
+        pthread_mutex_init(&seats[home].mutex, NULL);
+        pthread_cond_init(&seats[home].wakeup, NULL);
+        if (pthread_create(&thread, &attributes, work, (void *)home))
+            break;
+        pool.workers++;
+    }
+    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+static void wake(seat *worker) {
+    if (!atomic_load(&worker->asleep))
+        return;
+    pthread_mutex_lock(&worker->mutex);
+    atomic_store(&worker->asleep, false);
+    pthread_mutex_unlock(&worker->mutex);
+    pthread_cond_signal(&worker->wakeup);
+}
+
+typedef struct {
+    fdl_task task;
+    void *context;
+    size_t chunks;
+    bool backwards;
+} request;
+
+static void publish(request wanted, int width) {
+    size_t chunks = wanted.chunks;
+    job.task = wanted.task;
+    job.context = wanted.context;
+    atomic_store_explicit(&job.backwards, wanted.backwards, memory_order_relaxed);
+    job.float_mode = cpu_float_mode();
+    atomic_store_explicit(&job.caller_cpu, current_cpu(), memory_order_relaxed);
+    atomic_store_explicit(&job.width, width, memory_order_relaxed);
+    for (int home = 0; home < width; home++) {
+        uint64_t first = chunks * home / width, end = chunks * (home + 1) / width;
+        atomic_store_explicit(&seats[home].range, end << 32 | first, memory_order_release);
+    }
+    atomic_fetch_add(&job.serial, 1);
+}
+
+static void share(request wanted, int width, int64_t start) {
+    size_t chunks = wanted.chunks, helped_before = atomic_load(&job.helped);
+    if (pool.workers < width - 1)
+        start_workers(width - 1);
+    publish(wanted, width);
+    for (int home = 1; home < width; home++)
+        wake(&seats[home]);
+
+    int64_t own_start = now_ns();
+    size_t own = run_chunks(0, width);
+    int64_t own_end = now_ns(), end = own_end;
+    while (atomic_load(&job.helped) - helped_before != chunks - own) {
+        if (end - own_end < YIELD_AFTER_NS)
+            cpu_relax();
+        else
+            sched_yield();
+        end = now_ns();
+    }
+
+    /* Notice when sharing took longer than working alone would have. */
+    int64_t alone = own ? (int64_t)((double)(own_end - own_start) * chunks / own) : end - start;
+    int64_t rest = (end - start - alone) * REST_FACTOR;
+    pool.alone_until = end + (rest < MAX_REST_NS ? rest : MAX_REST_NS);
+}
+
+static void run_alone(request wanted) {
+    for (size_t i = 0; i < wanted.chunks; i++)
+        wanted.task(wanted.context, wanted.backwards ? wanted.chunks - 1 - i : i);
+}
+
+void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t bytes, bool backwards) {
+    const request wanted = {task, context, chunks, backwards};
+    size_t width = (size_t)fdl_get_threads();
+    width = width < chunks ? width : chunks;
+    width = width < bytes / SHARE_BYTES ? width : bytes / SHARE_BYTES;
+    if (width < 2 || chunks > UINT32_MAX || atomic_load(&pool.taken) ||
+        atomic_exchange(&pool.taken, true)) {
+        run_alone(wanted);
+        return;
+    }
+    int64_t start = now_ns();
+    bool in_a_burst = start - pool.last_end < SPIN_NS / 2;
+    if (start >= pool.alone_until && (bytes >= WAKE_BYTES || in_a_burst))
+        share(wanted, (int)width, start);
+    else
+        run_alone(wanted);
+    pool.last_end = now_ns();
+    atomic_store_explicit(&pool.taken, false, memory_order_release);
+}
+
+void fdl_set_threads(int count) {
+    atomic_store(&thread_limit, count);
+}
+
+int fdl_get_threads(void) {
+    return atomic_load(&thread_limit);
+}
+
+size_t fdl_helped_chunks(void) {
+    return atomic_load(&job.helped);
+}
