@@ -1,0 +1,66 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import fastdl
+from tests import awkward
+from tests.checks import assert_same_bits, peak_allocation
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, 0.98])
+@pytest.mark.parametrize("corrected", [False, True])
+def test_follows_the_formula(beta, corrected, isa, dtype, rng):
+    ema, expected = fastdl.EMA(beta, bias_correction=corrected), 0
+    for step, layout in enumerate(awkward.READABLE.values(), 1):
+        values = awkward.normal(rng, (7, 9), dtype)
+        ema.update({"W": layout(values), "loss": float(values[0, 0])})
+        expected = beta * expected + (1 - beta) * values.astype(float)
+        wanted = expected / (1 - corrected * beta**step)
+        np.testing.assert_allclose(ema.value["W"], wanted, atol=16 * np.finfo(dtype).eps)
+        assert ema.value["loss"] == pytest.approx(wanted[0, 0], abs=1e-14)
+    assert (ema.value["W"].dtype, type(ema.value["loss"])) == (dtype, float)
+
+
+def test_a_constant_comes_out_exactly():
+    ema, weights = fastdl.EMA(0.9999), np.float32([0.1, 1234.567])
+    for _ in range(100):
+        ema.update(weights)
+    assert_same_bits(ema.value, weights)
+
+
+def test_value_is_a_copy_and_updates_allocate_none():
+    ema, weights = fastdl.EMA(), np.ones(10**5)
+    ema.update(weights)
+    ema.value[...] = 7
+    assert peak_allocation(lambda: ema.update(weights)) < 10_000
+    assert (ema.value == 1).all()
+
+
+def test_resumes_exactly(tmp_path, rng):
+    original, loaded = fastdl.EMA(0.7), fastdl.EMA()
+    assert copy.deepcopy(original).steps == 0
+    for _ in range(3):
+        original.update([awkward.normal(rng, 5), np.float32(rng.normal())])
+    fastdl.save(tmp_path / "ema", original.state_dict())
+    loaded.load_state_dict(fastdl.load(tmp_path / "ema"))
+    clones = [loaded, copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
+    for ema in [original, *clones]:
+        ema.update([np.arange(5), 2])
+    for ema in clones:
+        assert_same_bits(ema.state_dict(), original.state_dict())
+
+
+def test_bad_values_change_nothing():
+    ema = fastdl.EMA()
+    with pytest.raises(RuntimeError, match="first update"):
+        ema.value  # noqa: B018
+    ema.update([1.0, np.ones(2)])
+    before = ema.state_dict()
+    for values in ([5.0, np.ones(3)], [5.0, None], [5.0], 5.0):
+        with pytest.raises((TypeError, ValueError), match="values"):
+            ema.update(values)
+    with pytest.raises(ValueError, match="shape"):
+        ema.load_state_dict(before | {"beta": 0.1, "value": [5.0, np.ones(3)]})
+    assert_same_bits(ema.state_dict(), before)
