@@ -1,0 +1,1 @@
+"""Times fastdl beside its peers. `python -m bench --help` lists the options."""

@@ -1,0 +1,63 @@
+/* Loops that move the same bytes as the kernels and compute next to nothing: the memory limit. */
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef uint32_t word;
+
+/* Reads the first of `count` arrays, `stride` words apart, and rewrites the others. */
+void update(int threads, word *arrays, size_t count, size_t stride, size_t size) {
+    word *g = arrays, *p = g + stride, *a = p + stride, *b = a + stride, *c = b + stride;
+#pragma omp parallel for simd num_threads(threads)
+    for (size_t i = 0; i < size; i++) {
+        p[i] += g[i];
+        a[i] += g[i];
+        if (count > 3)
+            b[i] += g[i];
+        if (count > 4)
+            c[i] += g[i];
+    }
+}
+
+/* With `sums`, reads the inputs once more first. `dy` may be NULL. */
+void normalize(int threads, const word *x, const word *dy, word *out, size_t size, size_t sums) {
+    word total = 0;
+    if (sums) {
+#pragma omp parallel for simd num_threads(threads) reduction(+ : total)
+        for (size_t i = 0; i < size; i++)
+            total += dy ? x[i] + dy[i] : x[i];
+    }
+#pragma omp parallel for simd num_threads(threads)
+    for (size_t i = 0; i < size; i++)
+        out[i] = total + (dy ? x[i] + dy[i] : x[i]);
+}
+
+/* The swaps of a shuffle whose random draws are already made. */
+void swap(int threads, int64_t *order, const uint32_t *partners, size_t size) {
+    (void)threads;
+    for (size_t i = 0; i < size; i++) {
+        __builtin_prefetch(order + partners[i + 32 < size ? i + 32 : i]);
+        order[i] = order[partners[i]];
+        order[partners[i]] = (int64_t)i;
+    }
+}
+
+/* An epoch, in an order that is already drawn, of a source of shape (planes, rows, bytes). */
+void gather(int threads, char *out, const char *source, const int64_t *order, size_t planes,
+            size_t rows, size_t bytes, size_t batch) {
+#pragma omp parallel num_threads(threads)
+    for (size_t first = 0; first < rows; first += batch) {
+        size_t count = rows - first < batch ? rows - first : batch;
+#pragma omp for collapse(2)
+        for (size_t plane = 0; plane < planes; plane++)
+            for (size_t i = first; i < first + count; i++) {
+                const char *from = source + plane * rows * bytes;
+                char *to = out + (plane * batch + i - first) * bytes;
+                __builtin_prefetch(from + order[i + 16 < rows ? i + 16 : i] * bytes);
+                if (bytes == 4)
+                    memcpy(to, from + order[i] * 4, 4);
+                else
+                    memcpy(to, from + order[i] * bytes, bytes);
+            }
+    }
+}

@@ -1,0 +1,136 @@
+"""Turns times into Markdown tables, which read well enough on a terminal too."""
+
+import importlib.metadata
+import statistics
+from collections.abc import Iterable
+
+import fastdl
+from bench.workloads import WORKLOADS, Workload
+from fastdl._kernels import runtime
+
+# Seconds, by workload and then by contender.
+Times = dict[str, dict[str, float]]
+Row = dict[str, float]
+
+PACKAGES = ["numpy", "torch", "deepspeed", "jax", "optax", "numba", "scikit-learn"]
+# Shown, but not peers: what a user would write by hand, and the limit.
+YARDSTICKS = ("Numba", "bare loop")
+
+
+def setting(passes: int) -> str:
+    import cpuinfo
+
+    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
+    cpu = cpuinfo.get_cpu_info()
+    return (
+        f"{cpu.get('brand_raw')} (family {cpu.get('family')}), {runtime.get_isa()}, "
+        f"{fastdl.get_num_threads()} threads; {versions}. Median of {passes} pass(es)."
+    )
+
+
+def fastest_peer(row: Row) -> float | None:
+    times = [t for name, t in row.items() if not name.startswith(("fastdl", *YARDSTICKS))]
+    return min(times, default=None)
+
+
+def speedup(row: Row) -> float | None:
+    peer = fastest_peer(row)
+    return peer and peer / row["fastdl"]
+
+
+def verdict(row: Row) -> str:
+    """The goal is twice the fastest peer, or else ahead of all at 85% of the bare loop's speed."""
+    ratio, ours = speedup(row), row["fastdl"]
+    if ratio is None or "bare loop" not in row:
+        return ""
+    if ratio < 1:
+        return "**behind**"
+    met = "2x" if ratio >= 2 else "memory" if row["bare loop"] / ours >= 0.85 else "**missed**"
+    return met + (", **behind Numba**" if row.get("Numba", ours) < ours else "")
+
+
+def microseconds(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e6:,.{2 if seconds < 1e-5 else 1 if seconds < 1e-4 else 0}f}"
+
+
+def times_faster(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    cells = [header, *rows]
+    columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [
+        [
+            cell.rjust(w) if k else cell.ljust(w)
+            for k, (cell, w) in enumerate(zip(row, widths, strict=True))
+        ]
+        for row in zip(*columns, strict=True)
+    ]
+    lines.insert(1, ["-" * (width - 1) + (":" if k else "-") for k, width in enumerate(widths)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def by_operation(times: Times) -> dict[str, dict[str, tuple[Workload, Row]]]:
+    grouped: dict[str, dict[str, tuple[Workload, Row]]] = {}
+    for key, workload in WORKLOADS.items():
+        if key in times:
+            grouped.setdefault(workload.operation, {})[workload.name] = workload, times[key]
+    return grouped
+
+
+def means(times: Times) -> dict[str, tuple[float, float]]:
+    """By operation, the core rows' geometric mean speedup over the fastest peer and over NumPy."""
+    found = {}
+    for operation, entries in by_operation(times).items():
+        rows = [row for workload, row in entries.values() if workload.core and "NumPy" in row]
+        if rows:
+            found[operation] = (
+                statistics.geometric_mean(filter(None, map(speedup, rows))),
+                statistics.geometric_mean(row["NumPy"] / row["fastdl"] for row in rows),
+            )
+    return found
+
+
+def summary(times: Times) -> str:
+    rows = ([name, *(f"{r:.1f}x" for r in ratios)] for name, ratios in means(times).items())
+    return table(["geometric mean", "over the fastest peer", "over plain NumPy"], rows)
+
+
+def kernel_table(entries: dict[str, tuple[Workload, Row]]) -> str:
+    names = list(dict.fromkeys(name for _, row in entries.values() for name in row))
+    return table(
+        ["µs", *names, "speedup", "goal"],
+        (
+            [
+                name if workload.core else f"*{name}*",
+                *(microseconds(row.get(contender)) for contender in names),
+                times_faster(speedup(row)),
+                verdict(row),
+            ]
+            for name, (workload, row) in entries.items()
+        ),
+    )
+
+
+def loop_table(entries: dict[str, tuple[Workload, Row]]) -> str:
+    names = ["matmul", "kernel on one thread", "both on one thread", "both"]
+    rows = []
+    for name, (_, row) in entries.items():
+        product, kernel, _, both = seconds = [row[f"fastdl, {column}"] for column in names]
+        rows.append([name, *map(microseconds, seconds), f"{both / (product + kernel):.2f}"])
+    return table(["µs", *names, "both / (matmul + kernel)"], rows)
+
+
+def everything(times: Times) -> str:
+    sections = [
+        f"### {operation}\n\n{(loop_table if operation == 'Real loop' else kernel_table)(entries)}"
+        for operation, entries in by_operation(times).items()
+    ]
+    if means(times):
+        sections.append(f"### Summary\n\n{summary(times)}")
+    return "\n\n".join(sections)
