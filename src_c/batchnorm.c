@@ -6,10 +6,12 @@
 typedef enum { FORWARD, FORWARD_RELU, BACKWARD, BACKWARD_RELU } pass;
 
 enum {
-    /* Sums go DEPTH deep in a register, DEPTH such sums deep again, and then into float64. */
+    /* Sums go up to DEPTH deep in a register, and into float64 after DEPTH * DEPTH values. */
     DEPTH = 8,
-    /* Rows written for each load of their columns' coefficients. */
-    BAND = 4,
+    /* Hardware prefetchers lose track of DEPTH streams. Fetching the next band of rows if it fits
+     * in the first cache, or else further along each row, gained 10 to 25% beyond the second. */
+    NEXT_BAND_BYTES = 8192,
+    ALONG_BYTES = 384,
 };
 
 typedef struct {
@@ -22,11 +24,23 @@ typedef struct {
     const real *x, *dy;
     real *out;
     const real *coefficient[FDL_COEFFICIENTS];
+    size_t ahead;
 } operands;
 
+/* Rows summed at a time. With dy beside x, twice as many streams were 20% slower on wide rows. */
+INLINE size_t band_depth(pass kind) {
+    return kind == FORWARD ? DEPTH : DEPTH / 2;
+}
+
 INLINE operands operands_of(pass kind, const fdl_group *group, const fdl_block *block) {
+    size_t band = band_depth(kind) * group->row_stride * group->fold;
     operands with = {
-        kind, (const real *)block->x, (const real *)block->dy, (real *)block->out, {0}};
+        .kind = kind,
+        .x = (const real *)block->x,
+        .dy = (const real *)block->dy,
+        .out = (real *)block->out,
+        .ahead = band && band * sizeof(real) <= NEXT_BAND_BYTES ? band : ALONG_BYTES / sizeof(real),
+    };
     for (int k = 0; k < FDL_COEFFICIENTS; k++)
         with.coefficient[k] = (const real *)group->by_column[k];
     return with;
@@ -82,6 +96,9 @@ INLINE void add_stack(sums *total, const operands *with, const coefficients *c, 
     sums stack = {{0}, {0}};
 #pragma GCC unroll 8
     for (size_t k = 0; k < depth; k++, i += step) {
+        __builtin_prefetch(with->x + i + with->ahead);
+        if (with->kind != FORWARD)
+            __builtin_prefetch(with->dy + i + with->ahead);
         vec d = centred(with, c, i, count);
         vec weight = with->kind == FORWARD ? d : upstream(with, c, d, i, count);
         stack.sum += weight;
@@ -126,11 +143,11 @@ INLINE void sum_columns(const operands *with, const fdl_group *group, const fdl_
     memset(lanes.dot, 0, vectors * LANES * sizeof(double));
 
     add_band(partial, with, rows * stride, 0, 1, block->rows % fold * width);
-    size_t row = 0;
+    size_t row = 0, depth = band_depth(with->kind);
     do {
         size_t end = smaller(row + DEPTH * DEPTH, rows);
-        for (; row + DEPTH <= end; row += DEPTH)
-            add_band(partial, with, row * stride, stride, DEPTH, columns);
+        for (; row + depth <= end; row += depth)
+            add_band(partial, with, row * stride, stride, depth, columns);
         if (row < end)
             add_band(partial, with, row * stride, stride, end - row, columns);
         row = end;
@@ -221,74 +238,75 @@ static void sum_block(const fdl_group *group, const fdl_block *block, double *su
         sum_pass(BACKWARD_RELU, group, block, sum, dot);
 }
 
-/* Outputs */
+/* Outputs. They are written strictly in memory order: four rows at a time took 1.6 times as long.
+ */
 
+/* How a stretch of output gets its coefficients and reaches memory. The flags are constants. */
 typedef struct {
-    size_t stride, depth;
     const coefficients *shared; /* NULL where each column has its own. */
-    bool streaming;
-} band;
+    bool zoomed, streaming;
+} manner;
 
-INLINE void write_stack(const operands *with, band rows, size_t i, size_t column, size_t count) {
-    coefficients c = rows.shared ? *rows.shared : coefficients_at(with, column, false);
-    /* All loads come first: behind a store 4 KiB away, a load would wait for it. */
-    vec values[BAND];
-    for (size_t k = 0; k < rows.depth; k++)
-        values[k] = result(with, &c, i + k * rows.stride + column, count);
-    for (size_t k = 0; k < rows.depth; k++) {
-        real *to = with->out + i + k * rows.stride + column;
-        if (rows.streaming)
-            stream(to, values[k]);
-        else
-            store(to, values[k], count);
-    }
+INLINE void write_vector(const operands *with, manner how, size_t i, size_t column, size_t count) {
+    coefficients c = how.shared ? *how.shared : coefficients_at(with, column, false);
+    if (!how.zoomed) /* Loads are the limit here, and this one is rarely needed. */
+        c.zoom = splat(1);
+    if (how.streaming && count == LANES)
+        stream(with->out + i, result(with, &c, i, LANES));
+    else
+        store(with->out + i, result(with, &c, i, count), count);
 }
 
-INLINE void write_band(const operands *with, band rows, size_t i, size_t length) {
-    band edge = rows;
-    edge.streaming = false;
-    bool aligns = rows.streaming || length >= DEPTH * LANES;
-    size_t column = aligns ? smaller(until_aligned(with->out + i), length) : 0;
+/* Writes `length` values from index `i` on. Columns start again after every `period`. */
+INLINE void write_stretch(const operands *with, manner how, size_t i, size_t length,
+                          size_t period) {
+    size_t end = i + length, column = 0;
+    if (how.streaming || length >= DEPTH * LANES)
+        column = smaller(until_aligned(with->out + i), length);
     if (column)
-        write_stack(with, edge, i, 0, column);
-    for (; column + LANES <= length; column += LANES)
-        write_stack(with, rows, i, column, LANES);
-    if (column < length)
-        write_stack(with, edge, i, column, length - column);
+        write_vector(with, how, i, 0, column);
+    for (i += column; i + LANES <= end;) {
+        while (!how.shared && column >= period)
+            column -= period;
+        size_t last = how.shared ? end - LANES : smaller(end - LANES, i + period - column - 1);
+        for (; i <= last; i += LANES, column += LANES)
+            write_vector(with, how, i, column, LANES);
+    }
+    if (i < end)
+        write_vector(with, how, i, how.shared ? 0 : column % period, end - i);
 }
 
-INLINE void write_columns(const operands *with, const fdl_group *group, const fdl_block *block,
-                          bool streaming) {
-    size_t width = group->features * group->run, fold = group->fold;
-    size_t columns = width * fold, stride = group->row_stride * fold, rows = block->rows / fold;
-    size_t rest = block->rows % fold * width, row = 0;
-    for (; !streaming && row + BAND <= rows; row += BAND)
-        write_band(with, (band){stride, BAND, NULL, false}, row * stride, columns);
-    for (; row < rows + (rest != 0); row++)
-        write_band(with, (band){0, 1, NULL, streaming}, row * stride, row < rows ? columns : rest);
+INLINE void write_columns(const operands *with, manner how, const fdl_group *group, size_t rows) {
+    size_t width = group->features * group->run, stride = group->row_stride;
+    size_t stretches = width == stride ? 1 : rows, period = width * group->fold;
+    for (size_t row = 0; row < stretches; row++)
+        write_stretch(with, how, row * stride, width == stride ? rows * width : width, period);
 }
 
-INLINE void write_runs(const operands *with, const fdl_group *group, const fdl_block *block,
-                       bool streaming) {
+INLINE void write_runs(const operands *with, bool streaming, const fdl_group *group,
+                       const fdl_block *block) {
     size_t features = group->features, run = group->run, stride = group->row_stride;
     size_t rows = block->rows, length = block->length;
     for (size_t row = 0; row < rows; row++)
         for (size_t feature = 0; feature < features; feature++) {
             coefficients c = coefficients_at(with, feature, true);
-            write_band(with, (band){0, 1, &c, streaming}, row * stride + feature * run, length);
+            manner how = {.shared = &c, .zoomed = true, .streaming = streaming};
+            write_stretch(with, how, row * stride + feature * run, length, 0);
         }
 }
 
 INLINE void write_pass(pass kind, const fdl_group *group, const fdl_block *block) {
     const operands with = operands_of(kind, group, block);
-    if (group->fold && group->streaming)
-        write_columns(&with, group, block, true);
-    else if (group->fold)
-        write_columns(&with, group, block, false);
+    if (!group->fold && group->streaming)
+        write_runs(&with, true, group, block);
+    else if (!group->fold)
+        write_runs(&with, false, group, block);
+    else if (group->zoomed)
+        write_columns(&with, (manner){.zoomed = true}, group, block->rows);
     else if (group->streaming)
-        write_runs(&with, group, block, true);
+        write_columns(&with, (manner){.streaming = true}, group, block->rows);
     else
-        write_runs(&with, group, block, false);
+        write_columns(&with, (manner){0}, group, block->rows);
 }
 
 static void write_block(const fdl_group *group, const fdl_block *block) {

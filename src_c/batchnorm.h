@@ -29,10 +29,11 @@ typedef struct {
     size_t row_stride;
     double count, eps; /* Values per feature. */
     bool relu, streaming;
+    bool zoomed; /* Whether any zoom is not 1. Set by prepare_forward. */
     /* One per feature. The mean is mean + residual, to twice float64's digits. */
     double *gamma, *beta, *mean, *residual, *var, *sum, *dot;
-    /* In the data's precision, with a vector of room past their ends. They are the same arrays
-     * where columns are features, and along runs. */
+    /* In the data's precision, with a vector of room past their ends, where the columns start
+     * again. They are the same arrays where columns are features, and along runs. */
     char *by_feature[FDL_COEFFICIENTS], *by_column[FDL_COEFFICIENTS];
 } fdl_group;
 
@@ -61,7 +62,7 @@ typedef struct {
     /* Turns sums into statistics. Where those lost digits, it improves pivot or zoom as well. */
     fdl_verdict (*settle)(const fdl_group *group, bool underflowed);
     /* Turns statistics, gamma and beta into the forward coefficients. */
-    void (*prepare_forward)(const fdl_group *group);
+    void (*prepare_forward)(fdl_group *group);
     /* Turns sum into dbeta and dot into dgamma, and those into offset and slope. */
     void (*prepare_backward)(const fdl_group *group, bool frozen);
     /* Adds `count` arrays of `size` totals, laid end to end, pairwise into the first. */

@@ -25,18 +25,18 @@ INLINE real *by_feature(const fdl_group *group, int coefficient) {
 /* Gives each column a copy of its feature's coefficients, from `first` to `last`. */
 static void spread(const fdl_group *group, int first, int last) {
     size_t features = group->features, run = group->run, width = features * run;
-    size_t columns = width * group->fold;
-    for (int k = first; k <= last && group->by_column[k] != group->by_feature[k]; k++) {
+    size_t needed = width * group->fold + LANES;
+    for (int k = first; k <= last && group->fold; k++) {
         const real *values = by_feature(group, k);
         real *to = (real *)group->by_column[k];
-        if (run == 1)
-            memcpy(to, values, width * sizeof *to);
-        else /* Each store runs over into the next feature, which then overwrites the excess. */
+        if (run > 1) /* Each store runs over into the next feature, which overwrites the excess. */
             for (size_t feature = 0; feature < features; feature++)
                 for (size_t i = 0; i < run; i += LANES)
                     store(to + feature * run + i, splat(values[feature]), LANES);
-        for (size_t filled = width; filled < columns; filled *= 2)
-            memcpy(to + filled, to, smaller(filled, columns - filled) * sizeof *to);
+        else if (to != values)
+            memcpy(to, values, width * sizeof *to);
+        for (size_t filled = width; filled < needed; filled *= 2)
+            memcpy(to + filled, to, smaller(filled, needed - filled) * sizeof *to);
     }
 }
 
@@ -123,19 +123,22 @@ INLINE double pivot_error(const fdl_group *group, size_t k, real pivot, double b
     return group->mean[k] - pivot * back + group->residual[k];
 }
 
-static void prepare_forward(const fdl_group *shared) {
+static void prepare_forward(fdl_group *shared) {
     const fdl_group group = *shared;
+    int64_t zoomed = 0;
     INDEPENDENT
     for (size_t k = 0; k < group.features; k++) {
         double deviation = sqrt(group.var[k] + group.eps), gain = group.gamma[k] / deviation;
         double zoom = deviation > VAST ? 1 / FAR : 1, back = deviation > VAST ? FAR : 1;
         real pivot = group.mean[k] * zoom;
+        zoomed += deviation > VAST;
         by_feature(&group, FDL_ZOOM)[k] = zoom;
         by_feature(&group, FDL_PIVOT)[k] = pivot;
         by_feature(&group, FDL_SCALE)[k] = gain * back;
         by_feature(&group, FDL_SHIFT)[k] =
             group.beta[k] - pivot_error(&group, k, pivot, back) * gain;
     }
+    shared->zoomed = zoomed;
     spread(shared, FDL_ZOOM, FDL_SHIFT);
 }
 

@@ -1,6 +1,6 @@
 /* The caller of a job deals its chunks into one home range per thread and starts on its own.
- * Whoever finishes a range takes chunks from the far end of the others, so the caller waits only
- * for chunks in progress, never for a worker to arrive.
+ * Whoever finishes a range waits a moment and then takes chunks from the far end of the others, so
+ * the caller depends only on chunks in progress, never on a worker arriving.
  *
  * Claiming a chunk is what makes a job safe to read: the caller publishes the job before the
  * ranges, and cannot return while a chunk is unfinished. A late worker finds the ranges empty, or
@@ -29,10 +29,18 @@ enum {
     WAKE_BYTES = 4 << 20,
     /* Long enough to bridge the Python code between two kernels. */
     SPIN_NS = 100000,
-    /* A spinning thread that has waited this long offers its core to others. */
-    YIELD_AFTER_NS = 2000,
+    /* A thread out of work waits this long before it takes chunks from another, whose cache holds
+     * their data, and before it offers its core to other threads. */
+    PATIENCE_NS = 5000,
     /* A yield that takes this long ran another thread: the core is wanted. */
     CONTENDED_NS = 20000,
+    /* A few wake-ups, which a burst of small jobs needs before it gains. */
+    MAX_DEBT_NS = 40000,
+    /* About a time slice, so that one preemption does not end a profitable run. */
+    MAX_CREDIT_NS = 4000000,
+    /* Publishing a job moves a few cache lines between cores, and shows what that costs: 6 times
+     * more across chiplets than within one. The job's own small arrays then move as well. */
+    HIDDEN_TRANSFERS = 4,
     /* Going alone for this multiple of the time lost holds the loss to about 3%. */
     REST_FACTOR = 32,
     MAX_REST_NS = 200000000,
@@ -45,6 +53,8 @@ typedef struct {
     OWN_LINE atomic_bool asleep;
     pthread_mutex_t mutex;
     pthread_cond_t wakeup;
+    pthread_t thread;
+    int avoided_cpu;
 } seat;
 
 /* Seat 0 is the caller's. */
@@ -53,7 +63,6 @@ static seat seats[FDL_MAX_THREADS];
 static struct {
     OWN_LINE atomic_uint serial;
     atomic_int width;
-    atomic_int caller_cpu;
     atomic_bool backwards;
     fdl_task task;
     void *context;
@@ -66,6 +75,7 @@ static struct {
     OWN_LINE atomic_bool taken;
     int workers;
     int64_t last_end;
+    int64_t balance; /* Time that sharing has saved, less what it has lost. */
     int64_t alone_until;
 } pool;
 
@@ -77,12 +87,8 @@ static int64_t now_ns(void) {
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-static int current_cpu(void) {
-#ifdef __linux__
-    return sched_getcpu();
-#else
-    return -1;
-#endif
+static int64_t at_most(int64_t value, int64_t limit) {
+    return value < limit ? value : limit;
 }
 
 static bool claim(seat *from, bool from_front, size_t *chunk) {
@@ -98,18 +104,33 @@ static bool claim(seat *from, bool from_front, size_t *chunk) {
     }
 }
 
-/* Runs chunks until none is left to claim, and returns how many. */
-static size_t run_chunks(int home, int width) {
+/* Runs what it can claim of one seat's chunks, and returns how many. */
+static size_t drain(seat *from, bool at_home) {
     size_t done = 0, chunk;
     bool backwards = atomic_load_explicit(&job.backwards, memory_order_relaxed);
-    for (int step = 0; step < width; step++)
-        while (claim(&seats[(home + step) % width], (step == 0) != backwards, &chunk)) {
-            /* Results must not depend on which thread computes them. */
-            if (done++ == 0 && cpu_float_mode() != job.float_mode)
-                cpu_set_float_mode(job.float_mode);
-            job.task(job.context, chunk);
-        }
+    while (claim(from, at_home != backwards, &chunk)) {
+        /* Results must not depend on which thread computes them. */
+        if (done++ == 0 && cpu_float_mode() != job.float_mode)
+            cpu_set_float_mode(job.float_mode);
+        job.task(job.context, chunk);
+    }
     return done;
+}
+
+static size_t steal(int home, int width) {
+    size_t done = 0;
+    for (int step = 1; step < width; step++)
+        done += drain(&seats[(home + step) % width], false);
+    return done;
+}
+
+/* Waits a moment in a loop that began at `start`, and returns the time. */
+static int64_t pause_since(int64_t start, int64_t now) {
+    if (now - start < PATIENCE_NS)
+        cpu_relax();
+    else
+        sched_yield();
+    return now_ns();
 }
 
 /* Workers */
@@ -118,14 +139,23 @@ static bool has_job(int home, unsigned seen) {
     return atomic_load(&job.serial) != seen && home < atomic_load(&job.width);
 }
 
-static bool spin_for_job(int home, unsigned seen) {
+static void report(size_t done) {
+    if (done)
+        atomic_fetch_add(&job.helped, done);
+}
+
+/* Helps with what is left of this job while it waits for the next. */
+static bool spin_for_job(int home, int width, unsigned seen) {
     int64_t start = now_ns(), before = start;
+    bool stolen = home >= width;
     while (!has_job(home, seen)) {
-        if (before - start < YIELD_AFTER_NS)
-            cpu_relax();
-        else
-            sched_yield();
-        int64_t after = now_ns();
+        if (!stolen && before - start >= PATIENCE_NS) {
+            report(steal(home, width));
+            stolen = true;
+            before = now_ns();
+            start = before - PATIENCE_NS;
+        }
+        int64_t after = pause_since(start, before);
         if (after - start > SPIN_NS || after - before > CONTENDED_NS)
             return false;
         before = after;
@@ -148,13 +178,10 @@ static void *work(void *argument) {
     int home = (int)(intptr_t)argument;
     for (;;) {
         unsigned seen = atomic_load(&job.serial);
-        int width = atomic_load(&job.width), cpu = current_cpu();
-        /* On the caller's core, a worker could only take time from the caller. */
-        bool useful = home < width && (cpu < 0 || cpu != atomic_load(&job.caller_cpu));
-        size_t done = useful ? run_chunks(home, width) : 0;
-        if (done)
-            atomic_fetch_add(&job.helped, done);
-        if (!useful || !spin_for_job(home, seen))
+        int width = atomic_load(&job.width);
+        if (home < width)
+            report(drain(&seats[home], true));
+        if (!spin_for_job(home, width, seen))
             sleep_until_woken(home, seen);
     }
     return NULL;
@@ -184,10 +211,10 @@ static void start_workers(int count) {
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     while (pool.workers < count) {
         intptr_t home = pool.workers + 1;
-        pthread_t thread;
+        seats[home].avoided_cpu = -1;
         pthread_mutex_init(&seats[home].mutex, NULL);
         pthread_cond_init(&seats[home].wakeup, NULL);
-        if (pthread_create(&thread, &attributes, work, (void *)home))
+        if (pthread_create(&seats[home].thread, &attributes, work, (void *)home))
             break;
         pool.workers++;
     }
@@ -195,7 +222,23 @@ static void start_workers(int count) {
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
+/* Linux likes to wake a thread on its waker's core, where a worker only takes turns with it. */
+static void keep_off_this_cpu(seat *worker) {
+#ifdef __linux__
+    int cpu = sched_getcpu();
+    cpu_set_t allowed;
+    if (cpu == worker->avoided_cpu || sched_getaffinity(0, sizeof allowed, &allowed))
+        return;
+    worker->avoided_cpu = cpu;
+    CPU_CLR(cpu, &allowed);
+    pthread_setaffinity_np(worker->thread, sizeof allowed, &allowed); /* Refuses an empty set. */
+#else
+    (void)worker;
+#endif
+}
+
 static void wake(seat *worker) {
+    keep_off_this_cpu(worker);
     if (!atomic_load(&worker->asleep))
         return;
     pthread_mutex_lock(&worker->mutex);
@@ -217,7 +260,6 @@ static void publish(request wanted, int width) {
     job.context = wanted.context;
     atomic_store_explicit(&job.backwards, wanted.backwards, memory_order_relaxed);
     job.float_mode = cpu_float_mode();
-    atomic_store_explicit(&job.caller_cpu, current_cpu(), memory_order_relaxed);
     atomic_store_explicit(&job.width, width, memory_order_relaxed);
     for (int home = 0; home < width; home++) {
         uint64_t first = chunks * home / width, end = chunks * (home + 1) / width;
@@ -226,29 +268,39 @@ static void publish(request wanted, int width) {
     atomic_fetch_add(&job.serial, 1);
 }
 
+/* Notices when sharing has been losing time, as when workers do not get a core. */
+static void settle_account(int64_t saved, int64_t now) {
+    pool.balance = at_most(pool.balance + saved, MAX_CREDIT_NS);
+    if (pool.balance < -MAX_DEBT_NS) {
+        pool.alone_until = now + at_most(-pool.balance * REST_FACTOR, MAX_REST_NS);
+        pool.balance = 0;
+    }
+}
+
 static void share(request wanted, int width, int64_t start) {
     size_t chunks = wanted.chunks, helped_before = atomic_load(&job.helped);
     if (pool.workers < width - 1)
         start_workers(width - 1);
     publish(wanted, width);
-    for (int home = 1; home < width; home++)
+    int64_t hidden = HIDDEN_TRANSFERS * at_most(now_ns() - start, PATIENCE_NS);
+    for (int home = 1; home < width && home <= pool.workers; home++)
         wake(&seats[home]);
 
     int64_t own_start = now_ns();
-    size_t own = run_chunks(0, width);
-    int64_t own_end = now_ns(), end = own_end;
+    size_t own = drain(&seats[0], true);
+    int64_t own_end = now_ns(), end = own_end, busy = own_end - own_start;
+    bool stolen = false;
     while (atomic_load(&job.helped) - helped_before != chunks - own) {
-        if (end - own_end < YIELD_AFTER_NS)
-            cpu_relax();
-        else
-            sched_yield();
-        end = now_ns();
+        if (!stolen && end - own_end >= PATIENCE_NS) {
+            own += steal(0, width);
+            stolen = true;
+            busy += now_ns() - end;
+        }
+        end = pause_since(own_start + busy, end);
     }
 
-    /* Notice when sharing took longer than working alone would have. */
-    int64_t alone = own ? (int64_t)((double)(own_end - own_start) * chunks / own) : end - start;
-    int64_t rest = (end - start - alone) * REST_FACTOR;
-    pool.alone_until = end + (rest < MAX_REST_NS ? rest : MAX_REST_NS);
+    int64_t alone = own ? (int64_t)((double)busy * chunks / own) : end - start;
+    settle_account(alone - (end - start) - hidden, end);
 }
 
 static void run_alone(request wanted) {

@@ -179,7 +179,7 @@ cdef class Source:
         job.loops, job.target, job.source = isa().gather, target.data, source.data
         job.indices, job.count, job.known = indices, target.shape[self.axis], known
         plan_axes(&job, target, source, self.axis, self.axes)
-        job.rows.streaming = should_stream(cnp.PyArray_NBYTES(target))
+        job.rows.streaming = should_stream(2 * cnp.PyArray_NBYTES(target))
         job.total = job.count
         for k in range(job.ndim):
             job.total *= job.axes[k].length

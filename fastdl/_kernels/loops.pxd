@@ -69,7 +69,7 @@ cdef extern from "loops.h" nogil:
     ctypedef struct fdl_feature_loops:
         void (*guess_pivots)(const fdl_group*, const char*, const size_t*, size_t) noexcept nogil
         fdl_verdict (*settle)(const fdl_group*, bint) noexcept nogil
-        void (*prepare_forward)(const fdl_group*) noexcept nogil
+        void (*prepare_forward)(fdl_group*) noexcept nogil
         void (*prepare_backward)(const fdl_group*, bint) noexcept nogil
         void (*merge)(double*, size_t, size_t) noexcept nogil
 

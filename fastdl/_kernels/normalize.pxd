@@ -1,4 +1,5 @@
 from .loops cimport fdl_isa
+from .partition cimport Plan
 
 
 cdef enum Direction:
@@ -11,21 +12,11 @@ cdef enum Direction:
 cdef enum:
     MEAN, VAR, RESIDUAL, GAMMA, BETA, TABLE_ROWS
 
-cdef enum:
-    SAMPLES = 16
-
 # One number per feature.
 cdef struct Vector:
     char* data  # NULL where it was not given.
     Py_ssize_t stride
     int precision
-
-cdef struct Plan:
-    size_t fold
-    size_t group_features, groups
-    size_t part_rows, part_length, parts_per_run, parts
-    size_t offsets[SAMPLES]  # Of the values that a pivot is guessed from.
-    size_t samples
 
 cdef struct Job:
     Direction direction

@@ -1,9 +1,4 @@
-"""Plans and runs a BatchNorm pass over packed arrays.
-
-Features are taken in groups. A group that fits in cache is summed and written by one thread, which
-reads it from memory only once. A taller one is cut into parts, whose sums are merged pairwise.
-Groups and parts depend on the shape alone, so results do not depend on the number of threads.
-"""
+"""Runs a BatchNorm pass over packed arrays, group by group and part by part."""
 
 from cpython.pystate cimport PyThreadState
 from libc.stdlib cimport free, malloc
@@ -12,12 +7,9 @@ from libc.string cimport memset
 from .loops cimport (
     FDL_COEFFICIENTS,
     FDL_FLOAT64,
-    FDL_MAX_COLUMNS,
-    FDL_MAX_RUN_FEATURES,
     FDL_SUM_AGAIN,
     FDL_VARIANCE_OVERFLOWS,
     advance,
-    ceil_div,
     fdl_block,
     fdl_group,
     fdl_tile,
@@ -26,6 +18,7 @@ from .loops cimport (
     round_up,
 )
 from .outputs cimport should_stream
+from .partition cimport partition
 from .runtime cimport isa, parallel, release_gil, restore_gil, threads
 
 
@@ -45,88 +38,6 @@ cdef enum:
     LINE = 64
     # A zoom and two better pivots are the most that finite data needs.
     MAX_ATTEMPTS = 4
-
-cdef size_t LONG_RUN = 32, GROUP_BYTES = 256 << 10, PART_BYTES = 128 << 10, SMALL_BYTES = 1 << 20
-cdef size_t SMALL_PIECE = 256, PIECE_BYTES = 4096, FOLDED_COLUMNS = 128, PART_VALUES = 128
-cdef size_t WHOLE_BYTES = 512 << 10
-
-
-def tune(**k):
-    global LONG_RUN, GROUP_BYTES, PART_BYTES, SMALL_BYTES, SMALL_PIECE, PIECE_BYTES, FOLDED_COLUMNS, PART_VALUES, WHOLE_BYTES
-    LONG_RUN = k.get("LONG_RUN", LONG_RUN)
-    GROUP_BYTES = k.get("GROUP_BYTES", GROUP_BYTES)
-    PART_BYTES = k.get("PART_BYTES", PART_BYTES)
-    SMALL_BYTES = k.get("SMALL_BYTES", SMALL_BYTES)
-    SMALL_PIECE = k.get("SMALL_PIECE", SMALL_PIECE)
-    PIECE_BYTES = k.get("PIECE_BYTES", PIECE_BYTES)
-    FOLDED_COLUMNS = k.get("FOLDED_COLUMNS", FOLDED_COLUMNS)
-    PART_VALUES = k.get("PART_VALUES", PART_VALUES)
-    WHOLE_BYTES = k.get("WHOLE_BYTES", WHOLE_BYTES)
-
-
-cdef inline size_t even_share(size_t total, size_t most, size_t multiple) noexcept:
-    """A size near `most` that cuts `total` into nearly equal pieces."""
-    return min(total, round_up(ceil_div(total, ceil_div(total, most)), multiple))
-
-
-cdef void plan_groups(Job* job) noexcept:
-    cdef Plan* plan = &job.plan
-    cdef size_t run_bytes = job.run * itemsize_of(job.precision)
-    cdef size_t feature_bytes = job.rows * run_bytes, total = feature_bytes * job.features
-    cdef size_t most = FDL_MAX_RUN_FEATURES if job.run >= LONG_RUN else FDL_MAX_COLUMNS // job.run
-    cdef size_t per_line = 16 if job.run < LONG_RUN and most >= 16 else 1
-    cdef size_t wanted = max(
-        min(GROUP_BYTES, max(total // 4, <size_t>(32 << 10))) // feature_bytes,
-        ceil_div(SMALL_PIECE if total <= SMALL_BYTES else PIECE_BYTES, run_bytes),
-    )
-    wanted = min(round_up(wanted, per_line), most // per_line * per_line)
-    plan.group_features = even_share(job.features, wanted, per_line)
-    plan.groups = ceil_div(job.features, plan.group_features)
-
-
-cdef size_t choose_fold(size_t rows, size_t width) noexcept:
-    """How many adjoining rows to take as one, so as to fill whole vectors."""
-    cdef size_t fold = 1
-    while (
-        (fold * width < FOLDED_COLUMNS or fold * width % 16)
-        and 2 * fold * width <= <size_t>FDL_MAX_COLUMNS
-        and 2 * fold * (8 if fold * width < 16 else 64) <= rows
-    ):
-        fold *= 2
-    return fold
-
-
-cdef void plan_parts(Job* job) noexcept:
-    cdef Plan* plan = &job.plan
-    cdef size_t itemsize = itemsize_of(job.precision)
-    cdef size_t row_bytes = plan.group_features * job.run * itemsize, rows
-    plan.fold = 0
-    if job.run < LONG_RUN:
-        plan.fold = choose_fold(job.rows, job.features * job.run) if plan.groups == 1 else 1
-    plan.part_rows, plan.part_length = job.rows, job.run
-    if job.rows * row_bytes > WHOLE_BYTES:
-        rows = max(PART_BYTES // row_bytes, ceil_div(PART_VALUES, 1 if plan.fold else job.run))
-        plan.part_rows = even_share(job.rows, rows, 8 * max(plan.fold, <size_t>1) if rows >= 8 else 1)
-        if not plan.fold and row_bytes > 2 * PART_BYTES:
-            plan.part_length = even_share(job.run, PART_BYTES // itemsize, 128)
-    plan.parts_per_run = ceil_div(job.run, plan.part_length)
-    plan.parts = ceil_div(job.rows, plan.part_rows) * plan.parts_per_run
-
-
-cdef void plan_samples(Job* job) noexcept:
-    """Spreads samples by irrational steps, which no period in the data can follow."""
-    cdef Plan* plan = &job.plan
-    cdef size_t k, row, position
-    cdef double down = 0.5, along = 0.5
-    plan.samples = min(job.rows * job.run, <size_t>SAMPLES)
-    for k in range(plan.samples):
-        if plan.samples < SAMPLES:
-            row, position = k // job.run, k % job.run
-        else:
-            row, position = <size_t>(down * job.rows), <size_t>(along * job.run)
-            down += 0.6180339887498949 - (down >= 0.3819660112501051)
-            along += 0.4142135623730951 - (along >= 0.5857864376269049)
-        plan.offsets[k] = row * job.features * job.run + position
 
 
 cdef struct Group:
@@ -271,7 +182,7 @@ cdef void run_group(void* context, size_t index) noexcept nogil:
     loop.run, loop.fold, loop.row_stride = job.run, job.plan.fold, job.features * job.run
     loop.count, loop.eps, loop.relu = job.rows * job.run, job.eps, job.relu
     loop.streaming = job.out != job.x and job.out != job.dy and should_stream(
-        array_bytes(job, job.features)
+        array_bytes(job, job.features) * (inputs(job) + 1)
     )
     memory = furnish(&group)
     if not memory:
@@ -306,9 +217,9 @@ cdef int normalize(Job* job) except -1:
     if job.features == 1:
         job.rows, job.run = job.rows * job.run, 1
     job.loops, job.out_of_memory, job.variance_overflows = isa(), False, False
-    plan_groups(job)
-    plan_parts(job)
-    plan_samples(job)
+    job.plan = partition(
+        job.rows, job.features, job.run, itemsize_of(job.precision), job.direction != FORWARD_FROZEN
+    )
     # Threads share out whole groups where there are enough, or else the parts of each in turn.
     by_parts = job.plan.parts > 1 and job.plan.groups < 4 * <size_t>threads()
     state = release_gil(traffic)

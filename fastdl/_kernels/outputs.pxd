@@ -3,4 +3,4 @@ from numpy cimport ndarray
 
 
 cdef ndarray new_output(int ndim, const cnp.npy_intp* shape, const int* axes, cnp.dtype dtype)
-cdef bint should_stream(size_t output_bytes) noexcept nogil
+cdef bint should_stream(size_t footprint) noexcept nogil

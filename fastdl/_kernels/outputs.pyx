@@ -38,8 +38,8 @@ cdef enum:
     # Switching allocators takes 0.2 us, which aligned stores repay from about here.
     HOOKED_BYTES = 32 << 10
     MAX_BLOCKS = 64
-    # An output this large would push its own input out of a last-level cache.
-    STREAMING_BYTES = 16 << 20
+    # Arrays that together outgrow a common last-level cache leave no room for their output.
+    STREAMING_BYTES = 32 << 20
 
 
 cdef struct Header:  # Lies just before a block's data.
@@ -143,8 +143,8 @@ cdef ndarray new_output(int ndim, const cnp.npy_intp* shape, const int* axes, cn
             PyDataMem_SetHandler(previous)
 
 
-cdef bint should_stream(size_t output_bytes) noexcept nogil:
-    return output_bytes >= STREAMING_BYTES
+cdef bint should_stream(size_t footprint) noexcept nogil:
+    return footprint >= STREAMING_BYTES
 
 
 def set_limit(size_t size):

@@ -17,4 +17,6 @@ cdef struct Tiling:
 
 
 cdef bint plan_tiles(Tiling* tiling, PyObject** arrays) noexcept
-cdef fdl_tile locate_tile(const Tiling* tiling, size_t index, int operand, char* data) noexcept nogil
+cdef fdl_tile locate_tile(
+    const Tiling* tiling, size_t index, int operand, char* data
+) noexcept nogil

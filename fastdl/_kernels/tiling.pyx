@@ -62,7 +62,7 @@ cdef bint put_transposed_axis_second(Tiling* tiling) noexcept:
 
 
 cdef bint plan_tiles(Tiling* tiling, PyObject** arrays) noexcept:
-    """Plans for arrays that are not empty. Returns False if they are one packed run of one dtype."""
+    """Plans for arrays that are not empty. False means one packed run of one dtype."""
     cdef Py_ssize_t itemsize = cnp.PyArray_ITEMSIZE(<ndarray>arrays[FDL_PARAM])
     cdef size_t values = TILE_BYTES // itemsize, least_rows = 1
     cdef int axis, operand

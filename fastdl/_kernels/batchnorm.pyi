@@ -1,0 +1,40 @@
+from numpy.typing import ArrayLike
+
+from fastdl._types import Array
+
+class Saved:
+    @property
+    def mean(self) -> Array: ...
+    @property
+    def var(self) -> Array: ...
+    @property
+    def count(self) -> int: ...
+
+def forward(
+    x: ArrayLike,
+    gamma: ArrayLike | None,
+    beta: ArrayLike | None,
+    axis: int,
+    eps: float,
+    relu: bool,
+    mean: ArrayLike | None,
+    var: ArrayLike | None,
+    out: Array | None,
+    lone_value_allowed: bool = False,
+) -> tuple[Array, Saved]: ...
+def backward(dy: ArrayLike, saved: Saved, out: Array | None) -> tuple[Array, Array, Array]: ...
+def inference(
+    x: ArrayLike,
+    gamma: ArrayLike | None,
+    beta: ArrayLike | None,
+    mean: ArrayLike,
+    var: ArrayLike,
+    axis: int,
+    eps: float,
+    relu: bool,
+    out: Array | None,
+) -> Array: ...
+def moments(x: ArrayLike, axis: int) -> tuple[Array, int]: ...
+def accumulate(
+    saved: Saved, means: Array, variances: Array, keep: float, take: float, unbiased: bool
+) -> None: ...

@@ -1,0 +1,7 @@
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from fastdl._types import Array
+
+def take(array: Any, indices: ArrayLike, axis: int, out: Array | None) -> Any: ...
