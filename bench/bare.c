@@ -5,6 +5,10 @@
 
 typedef uint32_t word;
 
+static size_t least(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
 /* Reads the first of `count` arrays, `stride` words apart, and rewrites the others. */
 void update(int threads, word *arrays, size_t count, size_t stride, size_t size) {
     word *g = arrays, *p = g + stride, *a = p + stride, *b = a + stride, *c = b + stride;
@@ -21,15 +25,22 @@ void update(int threads, word *arrays, size_t count, size_t stride, size_t size)
 
 /* With `sums`, reads the inputs once more first. `dy` may be NULL. */
 void normalize(int threads, const word *x, const word *dy, word *out, size_t size, size_t sums) {
+    enum { BLOCK = 1024 };
     word total = 0;
-    if (sums) {
-#pragma omp parallel for simd num_threads(threads) reduction(+ : total)
-        for (size_t i = 0; i < size; i++)
-            total += dy ? x[i] + dy[i] : x[i];
+#pragma omp parallel num_threads(threads)
+    {
+        if (sums) {
+#pragma omp for reduction(+ : total)
+            for (size_t first = 0; first < size; first += BLOCK)
+                for (size_t i = first, end = least(first + BLOCK, size); i < end; i++)
+                    total += dy ? x[i] + dy[i] : x[i];
+        }
+        word offset = total;
+#pragma omp for nowait
+        for (size_t first = 0; first < size; first += BLOCK)
+            for (size_t i = first, end = least(first + BLOCK, size); i < end; i++)
+                out[i] = offset + (dy ? x[i] + dy[i] : x[i]);
     }
-#pragma omp parallel for simd num_threads(threads)
-    for (size_t i = 0; i < size; i++)
-        out[i] = total + (dy ? x[i] + dy[i] : x[i]);
 }
 
 /* The swaps of a shuffle whose random draws are already made. */
@@ -47,7 +58,7 @@ void gather(int threads, char *out, const char *source, const int64_t *order, si
             size_t rows, size_t bytes, size_t batch) {
 #pragma omp parallel num_threads(threads)
     for (size_t first = 0; first < rows; first += batch) {
-        size_t count = rows - first < batch ? rows - first : batch;
+        size_t count = least(rows - first, batch);
 #pragma omp for collapse(2)
         for (size_t plane = 0; plane < planes; plane++)
             for (size_t i = first; i < first + count; i++) {

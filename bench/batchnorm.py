@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import fastdl
-from bench.common import Calls, Contender, bare_calls, jax_module, noise
+from bench.common import Calls, Contender, aligned_words, bare_calls, jax_module, noise
 from bench.workloads import Workload
 
 EPS = 1e-5
@@ -98,7 +98,7 @@ def pytorch(workload: Workload) -> Calls:
 def bare(workload: Workload) -> Calls:
     x, dy, *_ = inputs(workload)
     second, sums = choose(workload, forward=(0, 1), backward=(dy, 1), inference=(0, 0))
-    yield from bare_calls("normalize", x, second, x.copy(), x.nbytes // 4, sums)
+    yield from bare_calls("normalize", x, second, aligned_words(x.nbytes // 4), x.nbytes // 4, sums)
 
 
 CONTENDERS: dict[str, Contender] = {

@@ -27,6 +27,11 @@ def noise(shape: Shape, workload: Workload) -> Any:
     return np.resize(values.astype(dtype), size + offset)[offset:].reshape(shape)
 
 
+def aligned_words(count: int) -> Any:
+    memory = np.ones(count + 16, np.uint32)
+    return memory[-memory.ctypes.data % 64 // 4 :][:count]
+
+
 def jax_module() -> Any:
     import jax
 
@@ -52,4 +57,6 @@ def bare_calls(name: str, *arguments: Any) -> Calls:
         for each in arguments
     ]
     for threads in sorted({1, get_num_threads()}):
-        yield functools.partial(getattr(_bare_library(), name), threads, *words)
+        call = functools.partial(getattr(_bare_library(), name), threads, *words)
+        vars(call)["arrays"] = arguments  # Addresses alone would not keep them alive.
+        yield call

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import fastdl
-from bench.common import Calls, Contender, bare_calls, jax_module, noise
+from bench.common import Calls, Contender, aligned_words, bare_calls, jax_module, noise
 from bench.workloads import Workload
 
 LR = 1e-3
@@ -195,8 +195,7 @@ def bare(workload: Workload) -> Calls:
     count = 3 + (workload.operation == "Adam") + len(extra)
     words = sum(array.nbytes for array in arrays(workload)) // 4
     stride = words // 16 * 16 + 16
-    memory = np.ones(count * stride + 16, np.uint32)
-    yield from bare_calls("update", memory[-memory.ctypes.data % 64 // 4 :], count, stride, words)
+    yield from bare_calls("update", aligned_words(count * stride), count, stride, words)
 
 
 CONTENDERS: dict[str, Contender] = {

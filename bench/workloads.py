@@ -1,5 +1,6 @@
 """The one table of work that every contender is timed on."""
 
+import itertools
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
@@ -18,7 +19,7 @@ class Workload(NamedTuple):
 
 
 def dense_network(*widths: int) -> list[Shape]:
-    return [s for n, m in zip(widths, widths[1:], strict=False) for s in ((n, m), (m,))]
+    return [s for n, m in itertools.pairwise(widths) for s in ((n, m), (m,))]
 
 
 def resnet50() -> list[Shape]:

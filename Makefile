@@ -1,0 +1,67 @@
+# Every target sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+SOURCES := setup.py $(wildcard src_c/* fastdl/_kernels/*.pyx fastdl/_kernels/*.pxd)
+C_FILES := $(wildcard src_c/* bench/*.c tests/*/*.c)
+
+.PHONY: demo build test test-peers test-pool lint format bench bench-peers bench-docs clean
+.SECONDARY:
+
+demo: build $(VENV)/has-demo
+	$(BIN)/python examples/digits.py
+
+build: $(VENV)/built
+
+test: build $(VENV)/has-test
+	$(BIN)/python -m pytest -q
+
+test-peers: build $(VENV)/has-frameworks
+	$(BIN)/python -m pytest -q tests/peers
+
+# The thread pool under ThreadSanitizer.
+test-pool:
+	mkdir -p build
+	$(CC) -O1 -g -Wall -Wextra -fsanitize=thread -Isrc_c src_c/pool.c tests/runtime/pool_stress.c \
+		-pthread -lm -o build/pool_stress
+	build/pool_stress
+
+lint: $(VENV)/has-build $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/cython-lint fastdl/_kernels/*.pyx fastdl/_kernels/*.pxd
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FILES)
+
+# ROWS is a regular expression that chooses rows: `make bench-peers ROWS=Adam`.
+bench: build $(VENV)/has-bench
+	$(BIN)/python -m bench '$(or $(ROWS),core)'
+
+bench-peers: build $(VENV)/has-peers
+	$(BIN)/python -m bench --peers '$(ROWS)'
+
+bench-docs: build $(VENV)/has-peers
+	$(BIN)/python -m bench --peers --passes 3
+	$(BIN)/python -m bench --docs
+
+clean:
+	rm -rf build dist *.egg-info fastdl/_kernels/*.so $(VENV)/built
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q 'pip>=25.1'
+
+$(VENV)/has-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install -q --group $*
+	touch $@
+
+# Builds in place, and lets the environment import the checkout from any folder.
+$(VENV)/built: $(SOURCES) $(VENV)/has-build
+	$(BIN)/python setup.py -q build_ext --inplace
+	pwd > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/fastdl.pth"
+	touch $@
