@@ -20,6 +20,7 @@ ISA_FLAGS = {
 # Each file of inner loops, and the precisions that it is compiled for.
 LOOPS = {
     "batchnorm": (32, 64),
+    "dense": (32, 64),
     "feature_math": (32, 64),
     "optim": (32, 64),
     "tile": (32, 64),

@@ -1,9 +1,11 @@
 """Allocates the arrays that shadow a model's parameters."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from fastdl._kernels import outputs
 from fastdl._types import Array
 
 _LINE = 64
@@ -27,6 +29,19 @@ def zeros_beside(arrays: Sequence[Array]) -> tuple[Array, ...]:
     return tuple(shadows)
 
 
+def aligned_zeros(shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+    """A matrix that owns its memory and, unless it is small, starts on a cache line."""
+    matrix = outputs.empty(*shape, dtype)
+    matrix[...] = 0
+    return matrix
+
+
 def is_partial_view(array: Array) -> bool:
-    """Whether the array shows only some of another array's memory."""
-    return isinstance(array.base, np.ndarray) and array.nbytes < array.base.nbytes
+    """Whether the array shows only some of its owner's memory, or the owner is a tensor."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    try:
+        return array.nbytes < memoryview(owner).nbytes
+    except (TypeError, ValueError):
+        return not isinstance(owner, np.ndarray) or array.nbytes < owner.nbytes

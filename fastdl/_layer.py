@@ -3,35 +3,48 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from fastdl._kernels.batchnorm import Saved
+import numpy as np
+
+from fastdl._kernels.arrays import float_dtype
+from fastdl._kernels.batchnorm import Saved, backward
 from fastdl._kernels.scalars import integer
 from fastdl._state import check_keys, copy_for
 from fastdl._types import Array, State
 
 
-class Layer:
-    """Assigning to a setting checks it, and assigning to an array copies into that array."""
+class Linked:
+    """An array in one of its layer's dicts. Assigning to it copies into it."""
 
-    # Each setting with its check, and the arrays that a state holds.
+    def __init__(self, holder: str, key: str) -> None:
+        self._holder, self._key = holder, key
+
+    def __get__(self, layer: object, owner: type | None = None) -> Array:
+        array: Array = self if layer is None else getattr(layer, self._holder)[self._key]
+        return array
+
+    def __set__(self, layer: object, value: object) -> None:
+        target = self.__get__(layer)
+        target[...] = copy_for(target, value, self._key)
+
+
+class Layer:
+    """Assigning to a setting checks it."""
+
+    # Each setting with its check, and the `Linked` arrays that a state holds.
     _checks: ClassVar[Mapping[str, Callable[[Any, str], Any]]]
     _stored: ClassVar[tuple[str, ...]]
-    _gradients: ClassVar[tuple[str, ...]] = ()
     # From the last forward. A list, so that the hot path need not go through __setattr__.
     _saved: list[Saved]
 
-    def __init__(self, **attributes: Any) -> None:
+    def __init__(self, **settings: Any) -> None:
         self._saved = []
-        for name, value in attributes.items():
+        for name, value in settings.items():
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._checks:
-            vars(self)[name] = self._checks[name](value, name)
-        elif name in vars(self) and name in self._stored + self._gradients:
-            target = vars(self)[name]
-            target[...] = copy_for(target, value, name)
-        else:
-            super().__setattr__(name, value)
+        super().__setattr__(
+            name, self._checks[name](value, name) if name in self._checks else value
+        )
 
     def _last_saved(self) -> Saved:
         if not self._saved:
@@ -60,6 +73,26 @@ class Layer:
     def __repr__(self) -> str:
         settings = "".join(f", {name}={getattr(self, name)!r}" for name in self._checks)
         return f"{type(self).__name__}({len(getattr(self, self._stored[0]))}{settings})"
+
+
+class Affine(Layer):
+    """A layer with gamma and beta. `params` and `grads` are dicts of them, for an optimizer."""
+
+    gamma, beta = Linked("params", "gamma"), Linked("params", "beta")
+    dgamma, dbeta = Linked("grads", "gamma"), Linked("grads", "beta")
+
+    def __init__(self, zeros: Array, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.params: dict[str, Array] = {"gamma": zeros + 1, "beta": zeros.copy()}
+        self.grads: dict[str, Array] = {"gamma": zeros.copy(), "beta": zeros.copy()}
+
+    def backward(self, dy: Any, *, out: Array | None = None) -> Array:
+        """Returns dx, and overwrites `dgamma` and `dbeta`."""
+        return backward(dy, self._last_saved(), out, self.grads["gamma"], self.grads["beta"])[0]
+
+
+def feature_zeros(num_features: int, dtype: Any) -> Array:
+    return np.zeros(integer(num_features, "num_features", 1), float_dtype(dtype))
 
 
 def optional(check: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:

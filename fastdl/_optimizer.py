@@ -1,9 +1,11 @@
 """What all optimizers share: settings, state, and copying and restoring both."""
 
 import copy
-import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any, ClassVar, SupportsIndex
+
+import numpy as np
 
 from fastdl import schedules
 from fastdl._buffers import is_partial_view, zeros_beside
@@ -45,6 +47,8 @@ class Optimizer(Stepper):
     check_finite: bool
 
     def __init__(self, params: Nested, lr: Rate, **settings: Any) -> None:
+        if type(self) is Optimizer:
+            raise TypeError("Optimizer is a base class; use SGD, Momentum, RMSprop, Adam or AdamW")
         self._bind(params, "params", "grads")
         self.lr = lr
         self._slots = {}
@@ -68,7 +72,7 @@ class Optimizer(Stepper):
     def _adopt(self, settings: Mapping[str, Any], steps: int, skipped: Sequence[int]) -> None:
         """Takes on settings and counts, all or none. State that is newly needed starts at 0."""
         rule = self._rule_for(settings)
-        given = self._tree.flatten(settings["weight_decay"], "weight_decay", numbers.Real)
+        given = self._tree.flatten(_plain(settings["weight_decay"]), "weight_decay", (int, float))
         decays = list(map(non_negative, given, self._tree.names("weight_decay")))
         slots = {
             name: self._slots.get(name) or zeros_beside(self._current())
@@ -76,8 +80,8 @@ class Optimizer(Stepper):
         }
         state = tuple(slots[name] if name else None for name in rule.state_names)
         self._configure(rule, state, decays, settings["max_grad_norm"], steps, skipped)
-        self._slots, self._settings = slots, copy.deepcopy(dict(settings))
-        vars(self).update(copy.deepcopy(self._settings))
+        self._slots, self._settings = slots, {name: _plain(v) for name, v in settings.items()}
+        vars(self).update(self._settings, weight_decay=_read_only(self._settings["weight_decay"]))
 
     def state_dict(self) -> State:
         """A copy of the settings, step counts and state, without the weights.
@@ -128,12 +132,15 @@ class Optimizer(Stepper):
         values = self._tree.flatten(nested, root)
         return list(map(copy_for, self._models, values, self._tree.names(root)))
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return super().__reduce_ex__(2)  # The older ones cannot make a compiled base.
+
     def __getstate__(self) -> tuple[Nested, Rate, State, State]:
         for array, name in zip(self._current(), self._tree.names("params"), strict=True):
             if is_partial_view(array):
                 raise TypeError(
-                    f"{name} is a view of part of an array, and a copy of this optimizer would no "
-                    "longer update that array; use state_dict() and load_state_dict() instead"
+                    f"{name} is a view of a tensor or of part of an array, which a copy of this "
+                    "optimizer would no longer update; use state_dict() and load_state_dict() instead"
                 )
         known = {"_slots", "_settings", *self._settings}
         others = {name: value for name, value in vars(self).items() if name not in known}
@@ -144,3 +151,19 @@ class Optimizer(Stepper):
         Optimizer.__init__(self, params, lr, **state["settings"])
         self.load_state_dict(state)
         vars(self).update(others)
+
+
+def _plain(setting: Any) -> Any:
+    """A copy in Python's own types, which any file can hold."""
+    if isinstance(setting, Mapping):
+        return {key: _plain(value) for key, value in setting.items()}
+    if isinstance(setting, list | tuple):
+        return [_plain(value) for value in setting]
+    return np.asarray(setting).tolist() if hasattr(setting, "__array__") else setting
+
+
+def _read_only(setting: Any) -> Any:
+    """An edit inside a nested setting would go unnoticed, so only assigning the whole works."""
+    if isinstance(setting, dict):
+        return MappingProxyType({key: _read_only(value) for key, value in setting.items()})
+    return tuple(map(_read_only, setting)) if isinstance(setting, list) else setting

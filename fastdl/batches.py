@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastdl import schedules
-from fastdl._kernels.epoch import Dataset, Epoch
+from fastdl._kernels.epoch import Cursor, Dataset, Epoch
 from fastdl._kernels.permute import permutation, resolve_seed
 from fastdl._kernels.scalars import flag, integer
 from fastdl._state import check_keys
@@ -77,7 +77,7 @@ class Batches:
     def _move_to(self, epoch: int, position: int) -> None:
         # A position counts the rows of the epoch that all ranks together have yielded.
         self._epoch, self._position = epoch, position
-        self._running: Epoch | None = None
+        self._running: Cursor | None = None
 
     def _progress(self) -> tuple[int, int]:
         running = self._running
@@ -112,6 +112,18 @@ class Batches:
         """The seed, as given or as drawn."""
         return self._seed
 
+    @property
+    def shuffle(self) -> bool:
+        return self._shuffle
+
+    @property
+    def drop_last(self) -> bool:
+        return self._drop_last
+
+    @property
+    def merge_last(self) -> bool:
+        return self._merge_last
+
     def _size_in(self, epoch: int) -> int:
         size = self._batch_size
         return integer(size(epoch), f"batch_size({epoch})", 1) if callable(size) else size
@@ -126,8 +138,9 @@ class Batches:
         return whole + 1, rows + max(0, self._world_size - rest)
 
     def __len__(self) -> int:
-        """The number of batches in the whole of the epoch `self.epoch`."""
-        return self._cut(self._data.rows, self._size_in(self.epoch))[0]
+        """The number of batches in the whole of the epoch being iterated, or else of the next."""
+        moved_on = self._running is not None and (self._running.ended or self._running.dropped)
+        return self._cut(self._data.rows, self._size_in(self._epoch + moved_on))[0]
 
     def __iter__(self) -> Iterator[Any]:
         rows = self._data.rows
@@ -145,8 +158,8 @@ class Batches:
             beyond = start + self._rank + len(own) * self._world_size
             own = np.append(own, order[beyond % rows]) if beyond < start + used else own.copy()
         self._move_to(epoch, start)
-        self._running = Epoch(self._data, own, size, count, self._reuse)
-        return self._running
+        self._running = Cursor(size, count)
+        return Epoch(self._data, own, self._running, self._reuse)
 
     def state_dict(self) -> State:
         """The settings and the place in the stream, as plain Python.

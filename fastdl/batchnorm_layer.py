@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fastdl._kernels import batchnorm as kernels
-from fastdl._kernels.arrays import float_dtype
 from fastdl._kernels.scalars import flag, fraction, integer, non_negative
-from fastdl._layer import Layer, axis_number, optional
+from fastdl._layer import Affine, Linked, axis_number, feature_zeros, optional
 from fastdl.standardizer import Standardizer
 
 if TYPE_CHECKING:
@@ -19,13 +18,14 @@ if TYPE_CHECKING:
     from fastdl._types import Array
 
 
-class BatchNorm(Layer):
+class BatchNorm(Affine):
     """Normalizes with each batch's statistics in training, and with running ones in inference.
 
         running ← decay·running + (1 - decay)·batch, from mean 0 and variance 1
 
     The arrays `gamma`, `beta`, `dgamma`, `dbeta`, `running_mean` and `running_var` are only ever
-    filled in place, even by assignment, so an optimizer can hold them.
+    filled in place, even by assignment, so an optimizer can hold them, or the dicts `params` and
+    `grads` that they are in.
 
     Args:
         axis: The axis of the features. With one example per column it is 0 here, and 1 in
@@ -51,7 +51,10 @@ class BatchNorm(Layer):
         "num_batches": lambda value, name: integer(value, name, 0),
     }
     _stored = ("gamma", "beta", "running_mean", "running_var")
-    _gradients = ("dgamma", "dbeta")
+    running_mean, running_var = (
+        Linked("_running", "running_mean"),
+        Linked("_running", "running_var"),
+    )
 
     axis: int
     eps: float
@@ -71,41 +74,30 @@ class BatchNorm(Layer):
         relu: bool = False,
         dtype: DTypeLike = np.float32,
     ) -> None:
+        zeros = feature_zeros(num_features, dtype)
         super().__init__(
-            axis=axis, eps=eps, decay=decay, unbiased=unbiased, relu=relu, num_batches=0
+            zeros, axis=axis, eps=eps, decay=decay, unbiased=unbiased, relu=relu, num_batches=0
         )
-        zeros: Array = np.zeros(integer(num_features, "num_features", 1), float_dtype(dtype))
-        self.gamma, self.running_var = zeros + 1, zeros + 1
-        self.beta, self.running_mean = zeros.copy(), zeros.copy()
-        self.dgamma, self.dbeta = zeros.copy(), zeros.copy()
+        self._running = {"running_mean": zeros, "running_var": zeros + 1}
 
     def forward(self, x: ArrayLike, *, training: bool, out: Array | None = None) -> Array:
         """Normalizes x. In training, x must stay unchanged until `backward`.
 
         Raises:
             FloatingPointError: The batch's statistics are not finite. The running ones are
-                unchanged.
+                unchanged, but `out` has been written.
         """
         self._saved.clear()
-        mean, var = self.running_mean, self.running_var
+        gamma, beta, (mean, var) = self.params["gamma"], self.params["beta"], self._running.values()
         if not flag(training, "training"):
-            return kernels.inference(
-                x, self.gamma, self.beta, mean, var, self.axis, self.eps, self.relu, out
-            )
-        y, saved = kernels.forward(
-            x, self.gamma, self.beta, self.axis, self.eps, self.relu, None, None, out
-        )
+            return kernels.inference(x, gamma, beta, mean, var, self.axis, self.eps, self.relu, out)
+        y, saved = kernels.forward(x, gamma, beta, self.axis, self.eps, self.relu, None, None, out)
         if saved.count:
             take = 1 / (self.num_batches + 1) if self.decay is None else 1 - self.decay
             kernels.accumulate(saved, mean, var, 1 - take, take, self.unbiased)
             self.__dict__["num_batches"] += 1
         self._saved.append(saved)
         return y
-
-    def backward(self, dy: ArrayLike, *, out: Array | None = None) -> Array:
-        """Returns dx, and overwrites `dgamma` and `dbeta`."""
-        dx, self.dgamma[...], self.dbeta[...] = kernels.backward(dy, self._last_saved(), out)
-        return dx
 
     def reset_statistics(self) -> None:
         """Starts the running statistics afresh, at mean 0 and variance 1."""
@@ -116,10 +108,12 @@ class BatchNorm(Layer):
 
         They are pooled exactly: the sizes and the order of the batches do not matter.
         """
-        if isinstance(batches, np.ndarray):
+        if hasattr(batches, "__array__"):
             raise TypeError("batches must be an iterable of arrays; pass [x] for a single one")
         pooled, seen = Standardizer(axis=self.axis), 0
         for batch in batches:
+            if isinstance(batch, tuple):
+                raise TypeError("a batch is a tuple; pass (x for x, y in batches)")
             pooled.partial_fit(batch)
             seen += 1
         if pooled.count < 2:

@@ -11,15 +11,15 @@ array([[2.]], dtype=float32)
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
 from fastdl._kernels import batchnorm as kernels
-from fastdl._kernels.arrays import float_dtype, real_array
-from fastdl._kernels.scalars import flag, integer, non_negative
-from fastdl._layer import Layer, optional
+from fastdl._kernels.arrays import real_array
+from fastdl._kernels.scalars import flag, non_negative
+from fastdl._layer import Affine, Layer, Linked, feature_zeros, optional
 from fastdl._state import copy_for
 from fastdl._types import Array
 
@@ -29,34 +29,17 @@ if TYPE_CHECKING:
 __all__ = ["BatchNorm", "Scale"]
 
 
-class Blobs(Sequence[Array]):
+class Blobs(list[Array]):
     """A layer's own arrays. Assigning to an item copies into it."""
 
-    def __init__(self, arrays: list[Array]) -> None:
-        self._arrays = arrays
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
-    @overload
-    def __getitem__(self, index: int) -> Array: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Array]: ...
-    def __getitem__(self, index: int | slice) -> Array | list[Array]:
-        return self._arrays[index]
-
-    def __setitem__(self, index: int | slice, value: Any) -> None:
-        if not isinstance(index, slice):
-            self._arrays[index][...] = _blob_for(self._arrays[index], value)
-            return
-        targets, values = self._arrays[index], list(value)
+    def __setitem__(self, index: SupportsIndex | slice, value: Any) -> None:
+        targets, values = (
+            (self[index], list(value)) if isinstance(index, slice) else ([self[index]], [value])
+        )
         if len(values) != len(targets):
             raise ValueError(f"{len(targets)} blobs are needed, not {len(values)}")
         for target, blob in zip(targets, list(map(_blob_for, targets, values)), strict=True):
             target[...] = blob
-
-    def __repr__(self) -> str:
-        return repr(self._arrays)
 
 
 def _blob_for(target: Array, value: ArrayLike) -> Array:
@@ -99,6 +82,7 @@ class BatchNorm(_CaffeLayer):
         "use_global_stats": optional(flag),
     }
     _stored = ("mean_sum", "var_sum", "weight_sum")
+    mean_sum, var_sum, weight_sum = (Linked("_sums", name) for name in _stored)
 
     moving_average_fraction: float
     eps: float
@@ -118,11 +102,8 @@ class BatchNorm(_CaffeLayer):
             eps=eps,
             use_global_stats=use_global_stats,
         )
-        self.mean_sum: Array = np.zeros(
-            integer(num_features, "num_features", 1), float_dtype(dtype)
-        )
-        self.var_sum: Array = self.mean_sum.copy()
-        self.weight_sum: Array = self.mean_sum[:1].copy()
+        zeros = feature_zeros(num_features, dtype)
+        self._sums = {"mean_sum": zeros, "var_sum": zeros.copy(), "weight_sum": zeros[:1].copy()}
 
     @property
     def mean(self) -> Array:
@@ -137,7 +118,9 @@ class BatchNorm(_CaffeLayer):
     def _stored_statistic(self, blob: Array) -> Array:
         if not self.weight_sum[0]:  # Caffe goes on with zeros.
             raise ValueError("this layer has no stored statistics; train it, or set its blobs")
-        return blob.astype(np.float64) / float(self.weight_sum[0])
+        statistic = blob.astype(np.float64) / float(self.weight_sum[0])
+        statistic.flags.writeable = False  # It is a copy: a write would be lost.
+        return statistic
 
     def forward(self, x: ArrayLike, *, training: bool) -> Array:
         """Normalizes x, which must stay unchanged until `backward`."""
@@ -160,7 +143,7 @@ class BatchNorm(_CaffeLayer):
         return kernels.backward(dy, self._last_saved(), None)[0]
 
 
-class Scale(_CaffeLayer):
+class Scale(Affine, _CaffeLayer):
     """Caffe's Scale: y = gamma·x, plus beta with `bias_term`. Those are its blobs.
 
     `backward` overwrites `dgamma` and `dbeta`; `diffs` lists them as `blobs` lists the parameters.
@@ -168,16 +151,13 @@ class Scale(_CaffeLayer):
 
     _checks = {"bias_term": flag}  # noqa: RUF012
     _stored = ("gamma", "beta")
-    _gradients = ("dgamma", "dbeta")
 
     bias_term: bool
 
     def __init__(
         self, num_features: int, *, bias_term: bool = False, dtype: DTypeLike = np.float32
     ) -> None:
-        super().__init__(bias_term=bias_term)
-        self.beta: Array = np.zeros(integer(num_features, "num_features", 1), float_dtype(dtype))
-        self.gamma, self.dgamma, self.dbeta = self.beta + 1, self.beta.copy(), self.beta.copy()
+        super().__init__(feature_zeros(num_features, dtype), bias_term=bias_term)
 
     def _own_blobs(self) -> list[Array]:
         return [self.gamma, self.beta][: 1 + self.bias_term]
@@ -194,8 +174,3 @@ class Scale(_CaffeLayer):
         y, saved = kernels.forward(x, self.gamma, beta, 1, 1, False, zeros, zeros, None)
         self._saved.append(saved)
         return y
-
-    def backward(self, dy: ArrayLike) -> Array:
-        """Returns dx."""
-        dx, self.dgamma[...], self.dbeta[...] = kernels.backward(dy, self._last_saved(), None)
-        return dx

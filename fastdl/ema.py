@@ -72,25 +72,30 @@ class EMA:
         self._averager, self._steps = averager, self._steps + 1
 
     def state_dict(self) -> State:
-        """A copy of the settings, the count and the average."""
+        """A copy of the settings, the count, the average and what rounding has left out of it."""
+        averager = self._averager
         return {
             "beta": self._beta,
             "bias_correction": self._bias_correction,
             "steps": self._steps,
             "value": self.value if self._steps else None,
+            "residual": averager
+            and averager._tree.unflatten([r.copy() for r in averager.residuals]),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copies in what `state_dict` gave. If it raises, nothing changed."""
-        check_keys(state, ["beta", "bias_correction", "steps", "value"])
+        check_keys(state, ["beta", "bias_correction", "steps", "value", "residual"])
         loaded = EMA(state["beta"], bias_correction=state["bias_correction"])
         loaded._steps = integer(state["steps"], "state['steps']", 0)
         if loaded._steps:
             averager = loaded._averager = self._averager or _new_averager(state["value"])
-            tree, root, targets = averager._tree, "state['value']", averager._current()
-            copies = map(copy_for, targets, tree.flatten(state["value"], root), tree.names(root))
+            tree, targets = averager._tree, [*averager._current(), *averager.residuals]
+            values = [v for key in ("value", "residual") for v in tree.flatten(state[key], key)]
+            names = tree.names("state['value']") + tree.names("state['residual']")
+            copies = list(map(copy_for, targets, values, names))
             with averager._exclusively():
-                for target, array in zip(targets, list(copies), strict=True):
+                for target, array in zip(targets, copies, strict=True):
                     target[...] = array
         vars(self).update(vars(loaded))
 
@@ -108,4 +113,4 @@ def _new_averager(example: Nested) -> Averager:
     arrays: list[Array] = list(map(as_floats, tree.flatten(example, ""), tree.names("values")))
     # A number is read back as a Python float, so it keeps that many digits.
     models = [array if array.ndim else np.zeros(()) for array in arrays]
-    return Averager(tree.unflatten(zeros_beside(models)))
+    return Averager(tree.unflatten(zeros_beside(models)), zeros_beside(models))

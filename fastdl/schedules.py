@@ -173,7 +173,8 @@ def grow_batch(
 
     `schedule` is the rate of a run at `batch_size`. Where that has fallen by a factor A at the
     start of an epoch, the epoch's batch grows by A, up to `max_batch_size`, and the rate falls by
-    what remains. Give `drop_last` and `merge_last` as to `Batches`: they change an epoch's length.
+    what remains. A warm-up runs its course first, at `batch_size`.
+    Give `drop_last` and `merge_last` as to `Batches`: they change an epoch's length.
 
     Returns:
         The rate by step, for an optimizer, and the batch size by epoch, for `Batches`.
@@ -197,11 +198,14 @@ def grow_batch(
     def decayed(epoch: int) -> float:
         return _at(schedule, epoch * length(batch_size))
 
+    def warm_epochs(at_most: int) -> int:
+        return next((k for k in range(at_most) if decayed(k + 1) <= decayed(k)), at_most)
+
     def size_in(epoch: int) -> int:
-        first, now = decayed(0), decayed(epoch)
-        if batch_size * first >= largest * now:
-            return largest
-        return max(batch_size, round(batch_size * first / now))
+        peak, now = decayed(warm_epochs(epoch)), decayed(epoch)
+        if now >= peak:
+            return batch_size
+        return largest if batch_size * peak >= largest * now else round(batch_size * peak / now)
 
     recent = [(0, 0)]  # The last epoch found and its first step: asked in order, each is O(1).
 
@@ -210,6 +214,8 @@ def grow_batch(
         while (end := start + length(size_in(epoch))) <= k:
             epoch, start = epoch + 1, end
         recent[0] = epoch, start
+        if warm_epochs(epoch + 1) > epoch:
+            return _at(schedule, k)
         return decayed(epoch) * (size_in(epoch) / batch_size)
 
     arguments = {
@@ -252,7 +258,7 @@ def _rebuild(name: str, arguments: Mapping[str, Any]) -> Schedule[Any]:
 
 def to_state(value: object) -> Any:
     """A number or a built-in schedule as plain data, and None for any other function."""
-    if not isinstance(value, Schedule):
+    if not isinstance(value, Schedule) or value._name not in _MAKERS:
         return None if callable(value) else value
     arguments = {name: to_state(argument) for name, argument in value._arguments.items()}
     if None in arguments.values():

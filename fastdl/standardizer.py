@@ -54,7 +54,7 @@ class Standardizer:
         fresh = Standardizer(axis=self.axis).partial_fit(X)
         if not fresh.count:
             raise ValueError("X is empty")
-        self._keep(fresh._moments, fresh.count)
+        self._moments, self.count = fresh._moments, fresh.count
         return self
 
     def partial_fit(self, X: ArrayLike) -> Standardizer:
@@ -72,7 +72,7 @@ class Standardizer:
                 f"feature {bad[0]} of X holds NaN or infinity, or its variance overflows; "
                 "the statistics are unchanged"
             )
-        self._keep(moments, count)
+        self._moments, self.count = moments, count
         return self
 
     def transform(self, X: ArrayLike, *, out: Array | None = None) -> Array:
@@ -100,8 +100,11 @@ class Standardizer:
         axis, count = axis_number(state["axis"], "axis"), integer(state["count"], "count", 0)
         model = self.mean if self.count and count else np.empty(np.size(state["mean"]))
         moments = np.stack([copy_for(model, state[row], f"state[{row!r}]") for row in _ROWS])
-        self._keep(moments, count)
-        self.axis = axis
+        if self._moments.shape == moments.shape:
+            self._moments[...] = moments
+        else:
+            self._moments = moments
+        self.axis, self.count = axis, count
 
     def __repr__(self) -> str:
         return f"Standardizer(axis={self.axis})"
@@ -113,13 +116,6 @@ class Standardizer:
 
     def _divisor(self) -> Array:
         return np.where(self.var == 0, 1.0, self.var)
-
-    def _keep(self, moments: Array, count: int) -> None:
-        if self._moments.shape == moments.shape:
-            self._moments[...] = moments
-        else:
-            self._moments = moments
-        self.count = count
 
 
 def _pieces(X: Array, axis: int) -> list[Array]:

@@ -159,11 +159,11 @@ class _Archive:
             npy = np.lib.format
             short = npy.read_magic(entry) == (1, 0)
             read_header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
-            shape, _, dtype = read_header(entry)
+            shape, _, dtype = read_header(entry, max_header_size=info.file_size)
             if math.prod(shape) * dtype.itemsize != info.file_size - entry.tell():
                 raise ValueError(f"{name} declares another size than it holds")
             entry.seek(0)
-            array: Array = npy.read_array(entry, allow_pickle=False)
+            array: Array = npy.read_array(entry, allow_pickle=False, max_header_size=info.file_size)
             return array
 
 

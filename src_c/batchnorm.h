@@ -52,7 +52,7 @@ typedef struct {
     void (*apply)(const fdl_group *group, const fdl_block *block);
 } fdl_batchnorm_loops;
 
-typedef enum { FDL_SETTLED, FDL_SUM_AGAIN, FDL_VARIANCE_OVERFLOWS } fdl_verdict;
+typedef enum { FDL_SETTLED, FDL_SUM_AGAIN, FDL_OUT_OF_RANGE } fdl_verdict;
 
 /* Arithmetic on one number per feature, between the passes. */
 typedef struct {

@@ -15,8 +15,11 @@
 #define FAR ldexp(1, REAL_MAX_EXP * 11 / 16)
 /* A mean square below this may have lost digits to underflow. */
 #define FAINT ldexp(1, -REAL_MAX_EXP * 25 / 32)
-/* Above this deviation, x - mean or its product with a gradient may overflow. */
-#define VAST ldexp(1, REAL_MAX_EXP / 2)
+/* A deviation or a gain within this factor of 1 leaves its products with gradients in range. */
+#define USUAL ldexp(1, REAL_MAX_EXP / 8)
+#define USUAL_GAIN ldexp(1, REAL_MAX_EXP / 2)
+/* Subtracting a pivot below this from a finite value cannot overflow. */
+#define SAFE_PIVOT ldexp(1, REAL_MAX_EXP - REAL_DIGITS - 2)
 
 INLINE real *by_feature(const fdl_group *group, int coefficient) {
     return (real *)group->by_feature[coefficient];
@@ -65,7 +68,7 @@ static void guess_pivots(const fdl_group *group, const char *data, const size_t 
     spread(group, FDL_ZOOM, FDL_PIVOT);
 }
 
-/* Zooms are powers of 2, so this is exact, and cheaper than a division. */
+/* While summing there are only three zooms, so this is exact, and cheaper than a division. */
 INLINE double unzoom(real zoom) {
     return zoom < 1 ? FAR : zoom > 1 ? 1 / FAR : 1;
 }
@@ -77,7 +80,7 @@ INLINE bool cancels(double drift, double mean_square) {
 
 static fdl_verdict improve(const fdl_group *group, bool underflowed) {
     real *zoom = by_feature(group, FDL_ZOOM), *pivot = by_feature(group, FDL_PIVOT);
-    bool again = false, overflows = false;
+    bool again = false, out_of_range = false;
     for (size_t k = 0; k < group->features; k++) {
         double drift = group->sum[k] / group->count, mean_square = group->dot[k] / group->count;
         real old_zoom = zoom[k];
@@ -88,8 +91,8 @@ static fdl_verdict improve(const fdl_group *group, bool underflowed) {
         } else if (cancels(drift, mean_square)) {
             pivot[k] += drift;
             again = true;
-        } else if (isfinite(mean_square) && isinf(group->var[k])) {
-            overflows = true;
+        } else if (isfinite(mean_square) && mean_square > 0) {
+            out_of_range |= isinf(group->var[k]) || group->var[k] + group->eps < DBL_MIN;
         }
         if (zoom[k] != old_zoom) {
             pivot[k] = isfinite(pivot[k]) ? pivot[k] * zoom[k] : 0;
@@ -97,7 +100,7 @@ static fdl_verdict improve(const fdl_group *group, bool underflowed) {
         }
     }
     spread(group, FDL_ZOOM, FDL_PIVOT);
-    return again ? FDL_SUM_AGAIN : overflows ? FDL_VARIANCE_OVERFLOWS : FDL_SETTLED;
+    return again ? FDL_SUM_AGAIN : out_of_range ? FDL_OUT_OF_RANGE : FDL_SETTLED;
 }
 
 static fdl_verdict settle(const fdl_group *shared, bool underflowed) {
@@ -113,7 +116,8 @@ static fdl_verdict settle(const fdl_group *shared, bool underflowed) {
         group.mean[k] = mean * back;
         group.residual[k] = (pivot[k] - mean + drift) * back;
         group.var[k] = var;
-        suspects += !(var <= DBL_MAX) | cancels(drift, mean_square) | (mean_square < faint);
+        suspects += !(var <= DBL_MAX) | cancels(drift, mean_square) | (mean_square < faint) |
+                    (zoom[k] != 1);
     }
     return suspects ? improve(shared, underflowed) : FDL_SETTLED;
 }
@@ -123,22 +127,45 @@ INLINE double pivot_error(const fdl_group *group, size_t k, real pivot, double b
     return group->mean[k] - pivot * back + group->residual[k];
 }
 
+INLINE double set_forward(const fdl_group *group, size_t k, double deviation, double zoom) {
+    double gain = group->gamma[k] / deviation;
+    real pivot = group->mean[k] * zoom;
+    by_feature(group, FDL_ZOOM)[k] = zoom;
+    by_feature(group, FDL_PIVOT)[k] = pivot;
+    by_feature(group, FDL_SCALE)[k] = gain / zoom;
+    by_feature(group, FDL_SHIFT)[k] =
+        group->beta[k] - pivot_error(group, k, pivot, 1 / zoom) * gain;
+    return gain;
+}
+
+INLINE bool is_unusual(double mean, double deviation, double gain) {
+    return (deviation > USUAL) | (deviation < 1 / USUAL) | (fabs(mean) > SAFE_PIVOT) |
+           (fabs(gain) > USUAL_GAIN) | ((fabs(gain) < 1 / USUAL_GAIN) & (gain != 0));
+}
+
+/* Zooms a feature until d is about its standardized value. */
+static void zoom_forward(const fdl_group *group, size_t k) {
+    double mean = group->mean[k], deviation = sqrt(group->var[k] + group->eps);
+    double size = fmax(deviation, fabs(mean) / SAFE_PIVOT);
+    if (!is_unusual(mean, deviation, group->gamma[k] / deviation) || !size || !isfinite(size))
+        return;
+    double gain = set_forward(group, k, deviation, reciprocal_power(size));
+    real *scale = by_feature(group, FDL_SCALE) + k;
+    if (isinf(*scale) && isfinite(gain) && !group->var[k]) /* It multiplies only zeros. */
+        *scale = copysign(REAL_MAX, gain);
+}
+
 static void prepare_forward(fdl_group *shared) {
     const fdl_group group = *shared;
-    int64_t zoomed = 0;
+    int64_t unusual = 0;
     INDEPENDENT
     for (size_t k = 0; k < group.features; k++) {
-        double deviation = sqrt(group.var[k] + group.eps), gain = group.gamma[k] / deviation;
-        double zoom = deviation > VAST ? 1 / FAR : 1, back = deviation > VAST ? FAR : 1;
-        real pivot = group.mean[k] * zoom;
-        zoomed += deviation > VAST;
-        by_feature(&group, FDL_ZOOM)[k] = zoom;
-        by_feature(&group, FDL_PIVOT)[k] = pivot;
-        by_feature(&group, FDL_SCALE)[k] = gain * back;
-        by_feature(&group, FDL_SHIFT)[k] =
-            group.beta[k] - pivot_error(&group, k, pivot, back) * gain;
+        double deviation = sqrt(group.var[k] + group.eps);
+        unusual += is_unusual(group.mean[k], deviation, set_forward(&group, k, deviation, 1));
     }
-    shared->zoomed = zoomed;
+    for (size_t k = 0; unusual && k < group.features; k++)
+        zoom_forward(shared, k);
+    shared->zoomed = unusual;
     spread(shared, FDL_ZOOM, FDL_SHIFT);
 }
 
@@ -147,14 +174,14 @@ static void prepare_backward(const fdl_group *shared, bool frozen) {
     double share = 1 / group.count;
     INDEPENDENT
     for (size_t k = 0; k < group.features; k++) {
-        double back = unzoom(by_feature(&group, FDL_ZOOM)[k]);
+        double back = 1 / by_feature(&group, FDL_ZOOM)[k];
         double error = pivot_error(&group, k, by_feature(&group, FDL_PIVOT)[k], back);
         double r = 1 / sqrt(group.var[k] + group.eps);
         double dgamma = group.dot[k] * (r * back) - group.sum[k] * (r * error);
-        double slope = dgamma * share * r;
+        double slope = dgamma * share;
         group.dot[k] = dgamma;
-        by_feature(&group, FDL_OFFSET)[k] = frozen ? 0 : group.sum[k] * share - error * slope;
-        by_feature(&group, FDL_SLOPE)[k] = frozen ? 0 : slope * back;
+        by_feature(&group, FDL_OFFSET)[k] = frozen ? 0 : group.sum[k] * share - error * r * slope;
+        by_feature(&group, FDL_SLOPE)[k] = frozen ? 0 : slope * (r * back);
     }
     spread(shared, FDL_OFFSET, FDL_SLOPE);
 }

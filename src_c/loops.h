@@ -4,6 +4,7 @@
 #define FDL_LOOPS_H
 
 #include "batchnorm.h"
+#include "dense.h"
 #include "gather.h"
 #include "optim.h"
 #include "tile.h"
@@ -15,6 +16,7 @@ typedef struct {
     const fdl_optim_loops *optim[2];
     const fdl_batchnorm_loops *batchnorm[2];
     const fdl_feature_loops *features[2];
+    const fdl_dense_loops *dense[2];
     const fdl_tile_loops *tile[2];
     const fdl_gather_loops *gather;
 } fdl_isa;

@@ -75,10 +75,16 @@ INLINE void adam(const operands *with, size_t i, size_t count) {
     descend(with, param, m / (root(v) * with->root_scale + with->eps), i, count);
 }
 
+/* At beta = 0.9999 most moves are below float32's rounding, so what rounding drops is kept. */
 INLINE void average(const operands *with, size_t i, size_t count) {
-    vec mean = load(with->param + i, count);
-    mean += with->rate * (load(with->grad + i, count) - mean);
+    vec old = load(with->param + i, count), residual = load(with->state[0] + i, count);
+    vec value = load(with->grad + i, count);
+    vec move = residual + with->rate * (value - old - residual), mean = old + move;
+    mask plain = ~(magnitude(mean) < INFINITY) | (with->keep1 == 0);
+    residual = zero_where(plain, move - (mean - old));
+    mean = where(plain, with->keep1 * old + with->rate * value, mean);
     store(with->param + i, flush_subnormal(mean), count);
+    store(with->state[0] + i, flush_subnormal(residual), count);
 }
 
 INLINE void sweep(formula *update, const fdl_scalars *scalars, char *const *arrays, size_t size) {
@@ -154,15 +160,12 @@ INLINE double sum_squares(const real *values, size_t size, real zoom, real *peak
         left_out =
             add_lanes(totals, sum + where(magnitude(left_out) < INFINITY, left_out, splat(0)));
     }
-    vec largest = at_least(at_least(peaks[0], peaks[1]), at_least(peaks[2], peaks[3]));
-    *peak = 0;
-    for (size_t lane = 0; lane < LANES; lane++)
-        *peak = largest[lane] > *peak ? largest[lane] : *peak;
+    *peak = largest_lane(at_least(at_least(peaks[0], peaks[1]), at_least(peaks[2], peaks[3])));
     return sum_lanes(totals);
 }
 
 static fdl_norm norm(const char *values, size_t size) {
-    const real safe = ldexp(1, REAL_MAX_EXP / 4), far = ldexp(1, REAL_MAX_EXP * 3 / 4);
+    const real safe = ldexp(1, REAL_MAX_EXP / 4);
     real peak, zoom = 1;
     double sum = sum_squares((const real *)values, size, 1, &peak);
     if (isnan(sum))
@@ -170,7 +173,7 @@ static fdl_norm norm(const char *values, size_t size) {
     if (peak == 0 || isinf(peak))
         return (fdl_norm){peak, 1};
     if (peak > safe || peak < 1 / safe) { /* Squares may have overflowed or vanished. */
-        zoom = peak > safe ? 1 / far : far;
+        zoom = reciprocal_power(peak);
         sum = sum_squares((const real *)values, size, zoom, &peak);
     }
     return (fdl_norm){(double)peak / zoom, sum / ((double)peak * peak)};

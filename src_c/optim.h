@@ -13,8 +13,10 @@ enum { FDL_SGD, FDL_RMSPROP, FDL_ADAM, FDL_AVERAGE, FDL_FORMULAS };
  *   SGD        velocity
  *   RMSprop    mean_square    mean_grad  velocity
  *   Adam       m              v          max_v
+ *   average    residual
  *
- * The average moves FDL_PARAM towards FDL_GRAD by `rate`. */
+ * The average, FDL_PARAM plus its residual, moves towards FDL_GRAD by `rate`, which is 1 - keep1.
+ */
 enum { FDL_PARAM, FDL_GRAD, FDL_STATE, FDL_OPERANDS = FDL_STATE + 3 };
 
 /* Prepared once per step. Each is rounded once, to the arrays' precision. */

@@ -329,7 +329,7 @@ void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t bytes, boo
 }
 
 void fdl_set_threads(int count) {
-    atomic_store(&thread_limit, count);
+    atomic_store(&thread_limit, count < 1 ? 1 : (int)at_most(count, FDL_MAX_THREADS));
 }
 
 int fdl_get_threads(void) {

@@ -15,9 +15,10 @@ typedef void (*fdl_task)(void *context, size_t chunk);
  * its cache still holds. Any thread may call this at any time, a task included. */
 void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t bytes, bool backwards);
 
-/* The most threads on one job, the caller included: 1 to FDL_MAX_THREADS. */
-void fdl_set_threads(int count);
-int fdl_get_threads(void);
+/* The most threads on one job, the caller included, held to 1 to FDL_MAX_THREADS. Exported for
+ * threadpoolctl, which finds libraries by their symbols. */
+__attribute__((visibility("default"))) void fdl_set_threads(int count);
+__attribute__((visibility("default"))) int fdl_get_threads(void);
 
 /* How many chunks have run on a worker rather than on their caller. */
 size_t fdl_helped_chunks(void);

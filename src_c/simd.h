@@ -21,14 +21,18 @@
 typedef float real;
 typedef int32_t real_bits;
 #    define REAL_MIN FLT_MIN
+#    define REAL_MAX FLT_MAX
 #    define REAL_MAX_EXP FLT_MAX_EXP
+#    define REAL_DIGITS FLT_MANT_DIG
 #    define X86_TYPE _ps
 #    define NEON_TYPE _f32
 #else
 typedef double real;
 typedef int64_t real_bits;
 #    define REAL_MIN DBL_MIN
+#    define REAL_MAX DBL_MAX
 #    define REAL_MAX_EXP DBL_MAX_EXP
+#    define REAL_DIGITS DBL_MANT_DIG
 #    define X86_TYPE _pd
 #    define NEON_TYPE _f64
 #endif
@@ -63,6 +67,11 @@ typedef real_bits mask __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE size_t smaller(size_t a, size_t b) {
     return a < b ? a : b;
+}
+
+/* A normal power of 2 that brings a finite `size` above 0 as near to 1 as one can. */
+INLINE real reciprocal_power(double size) {
+    return ldexp(1, (int)fmax(2 - REAL_MAX_EXP, fmin(REAL_MAX_EXP - 2, -ilogb(size))));
 }
 
 INLINE vec splat(real value) {
@@ -156,6 +165,18 @@ INLINE vec at_least(vec value, vec floor) {
     return X86(max)(floor, value);
 #else
     return NEON(maxq)(floor, value);
+#endif
+}
+
+/* Says nothing certain if a lane is NaN. */
+INLINE real largest_lane(vec value) {
+#if defined(__AVX512F__)
+    return X86(reduce_max)(value);
+#else
+    real largest = value[0];
+    for (size_t lane = 1; lane < LANES; lane++)
+        largest = value[lane] > largest ? value[lane] : largest;
+    return largest;
 #endif
 }
 

@@ -5,6 +5,9 @@
 
 #include <stddef.h>
 
+/* Tiles of all operands fit in the first two caches together. */
+enum { FDL_TILE_BYTES = 16384 };
+
 typedef struct {
     char *data;
     ptrdiff_t row_stride, column_stride; /* In bytes. */

@@ -18,6 +18,9 @@ cpdef ndarray writable_array(object value, str name)
 cpdef ndarray writable_floats(object value, str name)
 cpdef int check_shape(ndarray array, str name, ndarray model, str model_name) except -1
 cdef int check_dtype(ndarray array, str name, ndarray model, str model_name) except -1
+cdef ndarray check_packed(
+    object value, str name, int typenum, Py_ssize_t rows, Py_ssize_t columns, bint written
+)
 cdef int axis_of(ndarray array, object axis, str name) except -1
 cdef int float_type(ndarray array) noexcept
 cdef void memory_order(ndarray array, int* axes) noexcept

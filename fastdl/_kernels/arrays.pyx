@@ -21,18 +21,33 @@ cpdef ndarray any_array(object value, str name):
     """An array to read, of any dtype."""
     if cnp.PyArray_CheckExact(value):
         return <ndarray>value
-    refuse_masked(value, name)
+    for item in value if isinstance(value, (list, tuple)) else (value,):
+        refuse_masked(item, name)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} does not form an array: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from None
+
+
+cdef object numeric_frame(object value):
+    """NumPy would box each value of a DataFrame that has a boolean or a nullable column."""
+    if not hasattr(value, "columns") or not hasattr(value, "to_numpy"):
+        return value
+    dtypes = set(value.dtypes)
+    if len(dtypes) == 0 or not all([getattr(dtype, "kind", "O") in "biuf" for dtype in dtypes]):
+        return value
+    if all([isinstance(dtype, np.dtype) for dtype in dtypes]):
+        return value.to_numpy(np.result_type(*dtypes))
+    return value.to_numpy(np.float64, na_value=np.nan)
 
 
 cpdef ndarray real_array(object value, str name):
     """An array to read, of booleans, integers or floats."""
-    cdef ndarray array = any_array(value, name)
-    if cnp.PyArray_ISOBJECT(array):  # A DataFrame with columns of several dtypes, say.
-        array = any_array(array.tolist(), name)
+    cdef ndarray array = any_array(value if cnp.PyArray_Check(value) else numeric_frame(value), name)
+    if cnp.PyArray_ISOBJECT(array):
+        array = any_array(array.tolist(), name) if cnp.PyArray_SIZE(array) else array.astype(float)
     if cnp.PyArray_ISFLOAT(array) or cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array):
         return array
     found = array.dtype if cnp.PyArray_NDIM(array) else type(value).__name__
@@ -57,9 +72,15 @@ cdef bint overlaps_itself(ndarray array) noexcept:
 cpdef ndarray writable_array(object value, str name):
     """An array to write where it is: never a copy."""
     if not cnp.PyArray_Check(value):
+        if hasattr(value, "detach"):
+            mend = ".detach().numpy() gives one that shares the tensor's memory"
+        elif hasattr(value, "__iter__") and not hasattr(value, "__array__"):
+            mend = "hold several arrays in a list, tuple or dict"
+        else:
+            mend = "make one with np.array, and use it in place of this from then on"
         raise TypeError(
             f"{name} is written in place, so it must be a NumPy array, not "
-            f"{type(value).__name__}; convert it once with np.array and keep the result"
+            f"{type(value).__name__}; {mend}"
         )
     refuse_masked(value, name)
     if not cnp.PyArray_ISWRITEABLE(<ndarray>value):
@@ -102,6 +123,28 @@ cdef int check_dtype(ndarray array, str name, ndarray model, str model_name) exc
             f"{name} is {array.dtype}, but {model_name} is {model.dtype}; they must be the same"
         )
     return 0
+
+
+cdef ndarray check_packed(
+    object value, str name, int typenum, Py_ssize_t rows, Py_ssize_t columns, bint written
+):
+    """One of fastdl's own buffers, in C order. With -1 rows, it is a vector."""
+    cdef ndarray array = <ndarray?>value
+    if (
+        array is None
+        or cnp.PyArray_TYPE(array) != typenum
+        or not cnp.PyArray_ISCARRAY_RO(array)
+        or (written and not cnp.PyArray_ISWRITEABLE(array))
+        or array.ndim != (1 if rows < 0 else 2)
+        or array.shape[array.ndim - 1] != columns
+        or (rows >= 0 and array.shape[0] != rows)
+    ):
+        raise ValueError(
+            f"{name} must be a {'writable, ' if written else ''}C-ordered "
+            f"{cnp.PyArray_DescrFromType(typenum)} array of "
+            f"shape {(rows, columns) if rows >= 0 else <object>(columns,)}"
+        )
+    return array
 
 
 cdef int axis_of(ndarray array, object axis, str name) except -1:

@@ -21,8 +21,16 @@ def forward(
     var: ArrayLike | None,
     out: Array | None,
     lone_value_allowed: bool = False,
+    table: Array | None = None,
 ) -> tuple[Array, Saved]: ...
-def backward(dy: ArrayLike, saved: Saved, out: Array | None) -> tuple[Array, Array, Array]: ...
+def new_table(features: int) -> Array: ...
+def backward(
+    dy: ArrayLike,
+    saved: Saved,
+    out: Array | None,
+    dgamma: Array | None = None,
+    dbeta: Array | None = None,
+) -> tuple[Array, Array, Array]: ...
 def inference(
     x: ArrayLike,
     gamma: ArrayLike | None,

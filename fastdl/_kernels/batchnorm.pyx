@@ -10,6 +10,7 @@ from .arrays cimport (
     MAX_DIMS,
     as_floats,
     axis_of,
+    check_packed,
     check_shape,
     float_type,
     is_dense,
@@ -202,12 +203,15 @@ cdef class Saved:
         cnp.PyArray_CLEARFLAGS(values, cnp.NPY_ARRAY_WRITEABLE)  # Backward reads them.
         return values
 
-    cdef ndarray new_gradient(self, Form form, Vector* vector):
+    cdef ndarray room_for_gradient(self, ndarray array, Form form, Vector* vector):
         cdef cnp.npy_intp shape[MAX_DIMS]
         cdef int k
         for k in range(form.ndim):
             shape[k] = self.table.shape[1] if form.ndim == 1 or k == self.axis else 1
-        cdef ndarray array = cnp.PyArray_EMPTY(form.ndim, shape, form.typenum, False)
+        if array is None:
+            array = cnp.PyArray_EMPTY(form.ndim, shape, form.typenum, False)
+        else:
+            check_packed(array, "a gradient", form.typenum, -1, self.table.shape[1], True)
         if not self.count:
             memset(array.data, 0, cnp.PyArray_NBYTES(array))
         vector[0] = Vector(array.data, cnp.PyArray_ITEMSIZE(array), precision_of(array))
@@ -221,20 +225,29 @@ cdef Form read_affine(Call call, object value, str name, int row, Form default) 
     return Form(array.ndim, cnp.PyArray_TYPE(array))
 
 
-cdef Saved new_saved(Call call):
+cdef Saved new_saved(Call call, ndarray table):
     cdef Saved saved = Saved.__new__(Saved)
     cdef cnp.npy_intp[2] shape = [<int>TABLE_ROWS, call.job.features]
     saved.x, saved.axis = view_of(call.x), call.axis
     saved.eps, saved.relu = call.job.eps, call.job.relu
     saved.frozen, saved.count = call.job.direction == FORWARD_FROZEN, call.job.rows * call.job.run
-    saved.table = new_output(2, shape, C_ORDER, cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64))
+    if table is None:
+        table = new_output(2, shape, C_ORDER, cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64))
+    saved.table = check_packed(table, "table", cnp.NPY_FLOAT64, shape[0], shape[1], True)
     if not saved.count:
         saved.table.fill(np.nan)
     call.job.table = <double*>saved.table.data
     return saved
 
 
-def forward(x, gamma, beta, axis, eps, relu, mean, var, out, bint lone_value_allowed=False):
+def new_table(features):
+    """Room for what forward saves, for a caller that would not have each call allocate it."""
+    return np.empty((TABLE_ROWS, features))
+
+
+def forward(
+    x, gamma, beta, axis, eps, relu, mean, var, out, bint lone_value_allowed=False, table=None
+):
     cdef Call call = begin(real_array(x, "x"), axis, non_negative(eps, "eps"), flag(relu, "relu"))
     call.read_out(out)
     cdef Form gamma_form = read_affine(call, gamma, "gamma", GAMMA, Form(1, call.typenum))
@@ -248,12 +261,12 @@ def forward(x, gamma, beta, axis, eps, relu, mean, var, out, bint lone_value_all
         )
     if out is not None:
         check_apart(call.out, "out", call.x, "x, which backward needs unchanged")
-    cdef Saved saved = new_saved(call)
+    cdef Saved saved = new_saved(call, table)
     saved.gamma_form, saved.beta_form = gamma_form, beta_form
     return call.run(None), saved
 
 
-def backward(dy, saved, out):
+def backward(dy, saved, out, dgamma=None, dbeta=None):
     if not isinstance(saved, Saved) or (<Saved>saved).x is None:
         raise TypeError(
             f"saved must be the second result of batchnorm_forward, not {type(saved).__name__}"
@@ -269,8 +282,8 @@ def backward(dy, saved, out):
             check_apart(call.out, "out", upstream, "dy")
     call.job.direction = BACKWARD_FROZEN if kept.frozen else BACKWARD
     call.job.table = <double*>kept.table.data
-    dgamma = kept.new_gradient(kept.gamma_form, &call.job.dgamma)
-    dbeta = kept.new_gradient(kept.beta_form, &call.job.dbeta)
+    dgamma = kept.room_for_gradient(dgamma, kept.gamma_form, &call.job.dgamma)
+    dbeta = kept.room_for_gradient(dbeta, kept.beta_form, &call.job.dbeta)
     return call.run(upstream), dgamma, dbeta
 
 
@@ -290,7 +303,7 @@ def inference(x, gamma, beta, mean, var, axis, eps, relu, out):
 def moments(x, axis):
     """The rows mean, variance and the mean's rounding error; and the values per feature."""
     cdef Call call = begin(real_array(x, "x"), axis, 0, False)
-    cdef Saved saved = new_saved(call)
+    cdef Saved saved = new_saved(call, None)
     cdef ndarray packed = call.packed(call.x, None)
     if cnp.PyArray_SIZE(packed):
         call.job.x = packed.data

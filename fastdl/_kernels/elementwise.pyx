@@ -20,11 +20,21 @@ from .loops cimport (
     round_up,
 )
 from .runtime cimport isa, parallel, release_gil, restore_gil
-from .tiling cimport TILE_BYTES, locate_tile, plan_tiles
+from .tiling cimport locate_tile, plan_tiles
 
 import numpy as np
 
 cnp.import_array()
+
+
+cdef extern from * nogil:
+    """
+    /* Too large for the stack of a thread that was given a small one. */
+    static _Thread_local double tile_buffers[FDL_OPERANDS][FDL_TILE_BYTES / sizeof(double)];
+    #define tile_buffer(operand) ((char *)tile_buffers[operand])
+    """
+    char* tile_buffer(int operand)
+
 
 cdef enum:
     # About a microsecond of work: a chunk's own cost is lost in it, and so is waiting for one.
@@ -33,7 +43,6 @@ cdef enum:
     MAX_CHUNKS = 256
     # Tensors start at multiples of this, so that chunks cut them only into whole vectors.
     GRAIN = 64
-    TILE_DOUBLES = TILE_BYTES >> 3
 
 
 cdef struct Job:
@@ -121,7 +130,6 @@ cdef void run_tile(
     const Job* job, const Tensor* tensor, size_t index, Measure* total
 ) noexcept nogil:
     """Works on packed copies of the operands that the loops cannot use in place."""
-    cdef double buffers[<int>FDL_OPERANDS][TILE_DOUBLES]
     cdef fdl_tile tiles[<int>FDL_OPERANDS]
     cdef char* data[<int>FDL_OPERANDS]
     cdef Py_ssize_t row_strides[<int>FDL_OPERANDS]
@@ -139,7 +147,7 @@ cdef void run_tile(
         precision = tensor.grad_precision if operand == FDL_GRAD else tensor.precision
         copied[operand] = precision != tensor.precision or not usable_in_place(&tile, itemsize)
         if copied[operand]:
-            data[operand], row_strides[operand] = <char*>buffers[operand], row_bytes
+            data[operand], row_strides[operand] = tile_buffer(operand), row_bytes
             job.loops.tile[tensor.precision].pack[precision](data[operand], &tile)
         else:
             data[operand], row_strides[operand] = tile.data, tile.row_stride
@@ -153,7 +161,7 @@ cdef void run_tile(
         run_packed(job, tensor, data, columns, total)
     for operand in range(FDL_OPERANDS):
         if copied[operand] and operand != FDL_GRAD:
-            job.loops.tile[tensor.precision].unpack(<char*>buffers[operand], &tiles[operand])
+            job.loops.tile[tensor.precision].unpack(tile_buffer(operand), &tiles[operand])
 
 
 cdef inline void run_range(

@@ -1,5 +1,6 @@
 """Takes the same rows from several arrays, a batch at a time."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
@@ -58,40 +59,50 @@ cdef inline str name_of(Py_ssize_t index):
     return NAMES[index] if index < len(NAMES) else f"array {index}"
 
 
+cdef class Cursor:
+    """How far an epoch of `count` batches of `size` rows has come. It outlives the epoch."""
+
+    cdef readonly Py_ssize_t size, count, yielded
+    cdef readonly bint ended, dropped
+
+    def __cinit__(self, Py_ssize_t size, Py_ssize_t count):
+        self.size, self.count = size, count
+
+
+@cython.no_gc_clear
 cdef class Epoch:
-    """Yields `count` batches of `size` rows in `order`; the last takes all that remain."""
+    """Yields the batches of rows in `order`; the last takes all that remain."""
 
     cdef Dataset data
     cdef ndarray order
+    cdef Cursor cursor
     cdef object last_batch
     cdef bint reuse, busy
-    cdef readonly Py_ssize_t size, count, yielded
-    cdef readonly bint ended
 
     def __cinit__(
-        self,
-        Dataset data not None,
-        ndarray order not None,
-        Py_ssize_t size,
-        Py_ssize_t count,
-        bint reuse,
+        self, Dataset data not None, ndarray order not None, Cursor cursor not None, bint reuse
     ):
-        self.data, self.order, self.size, self.count, self.reuse = data, order, size, count, reuse
+        self.data, self.order, self.cursor, self.reuse = data, order, cursor, reuse
+
+    def __dealloc__(self):
+        if self.cursor is not None:
+            self.cursor.dropped = True
 
     def __iter__(self):
         return self
 
     def __length_hint__(self):
-        return self.count - self.yielded
+        return self.cursor.count - self.cursor.yielded
 
     def __next__(self):
-        cdef Py_ssize_t first = self.yielded * self.size, rows = self.size
+        cdef Cursor cursor = self.cursor
         if self.busy:
             raise RuntimeError("this epoch is in use by another thread")
-        if self.yielded == self.count:
-            self.ended, self.order, self.last_batch = True, None, None
+        if cursor.yielded == cursor.count:
+            cursor.ended, self.order, self.last_batch = True, None, None
             raise StopIteration
-        if self.yielded == self.count - 1:
+        cdef Py_ssize_t first = cursor.yielded * cursor.size, rows = cursor.size
+        if cursor.yielded == cursor.count - 1:
             rows = self.order.shape[0] - first
         self.busy = True
         try:
@@ -100,5 +111,5 @@ cdef class Epoch:
             self.busy = False
         if self.reuse:
             self.last_batch = batch
-        self.yielded += 1
+        cursor.yielded += 1
         return batch

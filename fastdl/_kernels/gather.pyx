@@ -110,7 +110,7 @@ cdef void plan_axes(Job* job, ndarray target, ndarray source, int axis, const in
             job.axes[k] = job.axes[k + 1]
 
 
-cdef bint is_sparse(object value) except -1:
+cpdef bint is_sparse(object value) except -1:
     if cnp.PyArray_Check(value):
         return False
     sparse = sys.modules.get("scipy.sparse")  # Not loaded, it cannot have made this.

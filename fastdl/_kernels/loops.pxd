@@ -1,5 +1,5 @@
 # The C declarations of src_c/loops.h, which documents them.
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef extern from "loops.h" nogil:
@@ -24,6 +24,9 @@ cdef extern from "loops.h" nogil:
     ctypedef struct fdl_optim_loops:
         fdl_update_loop* update
         fdl_norm (*norm)(const char*, size_t) noexcept nogil
+
+    enum:
+        FDL_TILE_BYTES
 
     ctypedef struct fdl_tile:
         char* data
@@ -64,7 +67,7 @@ cdef extern from "loops.h" nogil:
         void (*apply)(const fdl_group*, const fdl_block*) noexcept nogil
 
     ctypedef enum fdl_verdict:
-        FDL_SETTLED, FDL_SUM_AGAIN, FDL_VARIANCE_OVERFLOWS
+        FDL_SETTLED, FDL_SUM_AGAIN, FDL_OUT_OF_RANGE
 
     ctypedef struct fdl_feature_loops:
         void (*guess_pivots)(const fdl_group*, const char*, const size_t*, size_t) noexcept nogil
@@ -86,11 +89,43 @@ cdef extern from "loops.h" nogil:
         ) noexcept nogil
         bint (*in_range)(const int64_t*, size_t, size_t) noexcept nogil
 
+    ctypedef enum fdl_activation_kind:
+        FDL_IDENTITY, FDL_RELU, FDL_TANH, FDL_SIGMOID
+
+    ctypedef enum fdl_loss_kind:
+        FDL_SOFTMAX, FDL_BINARY, FDL_SQUARED, FDL_POISSON
+
+    enum:
+        FDL_MAX_BIAS_COLUMNS
+
+    ctypedef struct fdl_activation:
+        fdl_activation_kind kind
+        char* values
+        char* gradient
+        char* bias
+        size_t rows, width
+        double dropout
+        uint64_t key
+
+    ctypedef struct fdl_loss:
+        fdl_loss_kind kind
+        char* outputs
+        const char* targets
+        const char* weights
+        size_t width
+        double scale
+
+    ctypedef struct fdl_dense_loops:
+        void (*activate)(const fdl_activation*, size_t, size_t) noexcept nogil
+        void (*backward)(const fdl_activation*, size_t, size_t) noexcept nogil
+        double (*loss)(const fdl_loss*, size_t, size_t) noexcept nogil
+
     ctypedef struct fdl_isa:
         const char* name
         const fdl_optim_loops** optim
         const fdl_batchnorm_loops** batchnorm
         const fdl_feature_loops** features
+        const fdl_dense_loops** dense
         const fdl_tile_loops** tile
         const fdl_gather_loops* gather
 

@@ -34,7 +34,7 @@ cdef struct Job:
     # Set by `normalize`.
     Plan plan
     const fdl_isa* loops
-    bint out_of_memory, variance_overflows
+    bint out_of_memory, out_of_range
 
 
 cdef int normalize(Job* job) except -1

@@ -8,7 +8,7 @@ from .loops cimport (
     FDL_COEFFICIENTS,
     FDL_FLOAT64,
     FDL_SUM_AGAIN,
-    FDL_VARIANCE_OVERFLOWS,
+    FDL_OUT_OF_RANGE,
     advance,
     fdl_block,
     fdl_group,
@@ -106,8 +106,8 @@ cdef void take_statistics(Group* group) noexcept nogil:
     for _ in range(MAX_ATTEMPTS):
         take_sums(group)
         verdict = job.loops.features[job.precision].settle(&group.loop, group.underflowed)
-        if verdict == FDL_VARIANCE_OVERFLOWS:
-            raise_flag(&job.variance_overflows)
+        if verdict == FDL_OUT_OF_RANGE:
+            raise_flag(&job.out_of_range)
         if verdict != FDL_SUM_AGAIN:
             return
 
@@ -216,7 +216,7 @@ cdef int normalize(Job* job) except -1:
     cdef bint by_parts
     if job.features == 1:
         job.rows, job.run = job.rows * job.run, 1
-    job.loops, job.out_of_memory, job.variance_overflows = isa(), False, False
+    job.loops, job.out_of_memory, job.out_of_range = isa(), False, False
     job.plan = partition(
         job.rows, job.features, job.run, itemsize_of(job.precision), job.direction != FORWARD_FROZEN
     )
@@ -227,6 +227,6 @@ cdef int normalize(Job* job) except -1:
     restore_gil(state)
     if job.out_of_memory:
         raise MemoryError
-    if job.variance_overflows:
-        raise FloatingPointError("x is finite, but its variance exceeds float64; scale it down")
+    if job.out_of_range:
+        raise FloatingPointError("x is finite, but its variance is beyond float64; rescale it")
     return 0

@@ -6,9 +6,10 @@ from cpython.object cimport PyObject
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport INFINITY, isfinite, sqrt
+from libc.string cimport memset
 from numpy cimport ndarray
 
-from .arrays cimport check_dtype, check_shape, precision_of, writable_floats
+from .arrays cimport as_floats, check_dtype, check_shape, precision_of, writable_floats
 from .elementwise cimport Measure, Tensor, describe, forget, measure, readable_floats, update
 from .loops cimport FDL_AVERAGE, FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
 from .overlap cimport WrittenSet, check_apart, same_view
@@ -46,7 +47,7 @@ cdef double screen(
     for k in range(count):
         own = measure(&tensors[k], 1)
         if not isfinite(own.peak):
-            fault = "holds NaN or infinity"
+            fault = "holds NaN or infinity, or overflows the parameter's dtype"
         elif isfinite(found.peak) and not squares_fit(own, clip):
             fault = f"holds {own.peak:.3g}, whose square overflows"
         else:
@@ -97,6 +98,22 @@ def update_one(Rule rule not None, param, grad, tuple state not None, step, lr, 
         update(&tensor, 1, rule.formula)
     finally:
         forget(&tensor, 1)
+
+
+def sum_of_squares(arrays):
+    cdef PyObject* operands[<int>FDL_OPERANDS]
+    cdef Tensor tensor
+    cdef Measure found
+    cdef double total = 0
+    memset(operands, 0, sizeof(operands))
+    for value in arrays:
+        array = as_floats(value, "an array")
+        operands[<int>FDL_PARAM] = operands[<int>FDL_GRAD] = <PyObject*>array
+        describe(&tensor, operands)
+        found = measure(&tensor, 1)
+        forget(&tensor, 1)
+        total += found.peak * found.peak * found.squares
+    return total
 
 
 cdef class Model:
@@ -206,19 +223,22 @@ cdef class Model:
 cdef class Averager(Model):
     """The compiled half of `fastdl.EMA`."""
 
-    def __init__(self, averages):
+    cdef readonly tuple residuals
+
+    def __init__(self, averages, tuple residuals not None):
         self._bind(averages, "the average", "values")
+        self.residuals = residuals
 
     def move(self, values, double share):
         """Moves each average that share of the way to its value."""
         cdef Py_ssize_t k
         self._acquire()
         try:
-            self._describe(values, (None, None, None))
+            self._describe(values, (self.residuals, None, None))
             for k in range(self._count):
                 if self._inputs[k] is None:
                     raise TypeError(f"{self._input_names[k]} must hold real numbers, not None")
-                self._tensors[k].scalars.rate = share
+                self._tensors[k].scalars.rate, self._tensors[k].scalars.keep1 = share, 1 - share
             update(self._tensors, self._count, FDL_AVERAGE)
         finally:
             self._release()
@@ -290,13 +310,20 @@ cdef class Stepper(Model):
         `grads` nests like the parameters. None leaves a parameter, its state and its own step
         count alone. If this raises, nothing has changed.
         """
+        self._exclusive_step(grads, 0, 0)
+
+    def _step_with_l2(self, grads, double l2, Py_ssize_t count):
+        """A step in which the first `count` gradients also have l2 times their parameter."""
+        self._exclusive_step(grads, l2, count)
+
+    cdef int _exclusive_step(self, object grads, double l2, Py_ssize_t count) except -1:
         self._acquire()
         try:
-            self._step(grads)
+            return self._step(grads, l2, count)
         finally:
             self._release()
 
-    cdef int _step(self, object grads) except -1:
+    cdef int _step(self, object grads, double l2, Py_ssize_t count) except -1:
         if self._rule is None:
             raise RuntimeError(f"this {type(self).__name__} is not initialized")
         if self._steps == PY_SSIZE_T_MAX:
@@ -312,6 +339,8 @@ cdef class Stepper(Model):
                 tensors[k].scalars = tensors[k - 1].scalars
             else:
                 tensors[k].scalars = self._rule.scalars(lr, decays[k], self._steps + 1 - skips[k])
+        for k in range(min(count, self._count)):
+            tensors[k].scalars.decay += l2
         if self._rule.check_finite or self._max_grad_norm < INFINITY:
             self._grad_norm = screen(
                 tensors, self._count, self._names, self._rule.check_finite, self._max_grad_norm

@@ -84,8 +84,10 @@ cdef void* allocate(void* context, size_t size) noexcept:
         if size <= header_of(cached[index]).capacity <= size + size // 8:
             return withdraw(index)
     start = <size_t>system.malloc(system.ctx, size + ALIGNMENT + sizeof(Header))
-    if not start:
+    if not start and cached_count:
         shrink_to(0, 0)
+        return allocate(context, size)
+    if not start:
         return NULL
     data = <void*>((start + sizeof(Header) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT)
     header_of(data)[0] = Header(<void*>start, size)
@@ -145,6 +147,12 @@ cdef ndarray new_output(int ndim, const cnp.npy_intp* shape, const int* axes, cn
 
 cdef bint should_stream(size_t footprint) noexcept nogil:
     return footprint >= STREAMING_BYTES
+
+
+def empty(cnp.npy_intp rows, cnp.npy_intp columns, cnp.dtype dtype not None):
+    cdef cnp.npy_intp[2] shape = [rows, columns]
+    cdef int[2] axes = [0, 1]
+    return new_output(2, shape, axes, dtype)
 
 
 def set_limit(size_t size):

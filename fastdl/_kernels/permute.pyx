@@ -106,7 +106,7 @@ cpdef object resolve_seed(object seed):
     return seed
 
 
-cdef uint64_t first_state(object seed, uint64_t epoch) except? 0:
+cpdef uint64_t first_state(object seed, uint64_t epoch) except? 0:
     cdef uint64_t state = 0
     cdef bytes digits
     if seed <= UINT64_MAX:

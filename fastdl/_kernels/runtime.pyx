@@ -58,7 +58,7 @@ def get_threads():
 
 
 def set_threads(count):
-    fdl_set_threads(max(1, min(count, MAX_THREADS)))
+    fdl_set_threads(min(count, MAX_THREADS))
 
 
 def helped_chunks():

@@ -2,6 +2,7 @@
 
 from cpython.float cimport PyFloat_AsDouble
 from cpython.number cimport PyNumber_Index
+from libc.float cimport FLT_MAX
 from libc.math cimport isfinite
 
 import sys
@@ -28,6 +29,8 @@ cpdef double non_negative(object value, str name) except? -1:
     cdef double number = finite(value, name)
     if number < 0:
         raise ValueError(f"{name} must be at least 0, not {value}")
+    if number > FLT_MAX:
+        raise ValueError(f"{name} must be within the range of float32, not {value}")
     return number
 
 

@@ -4,10 +4,6 @@ from .arrays cimport MAX_DIMS
 from .loops cimport FDL_OPERANDS, fdl_tile
 
 
-cdef enum:
-    TILE_BYTES = 16384
-
-
 # Axis 0 runs along a tile's rows, axis 1 across them, and the rest count tiles.
 cdef struct Tiling:
     int ndim

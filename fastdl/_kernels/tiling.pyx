@@ -4,7 +4,7 @@ cimport numpy as cnp
 from numpy cimport ndarray
 
 from .arrays cimport memory_order
-from .loops cimport FDL_GRAD, FDL_PARAM, ceil_div
+from .loops cimport FDL_GRAD, FDL_PARAM, FDL_TILE_BYTES, ceil_div
 
 cnp.import_array()
 
@@ -64,7 +64,7 @@ cdef bint put_transposed_axis_second(Tiling* tiling) noexcept:
 cdef bint plan_tiles(Tiling* tiling, PyObject** arrays) noexcept:
     """Plans for arrays that are not empty. False means one packed run of one dtype."""
     cdef Py_ssize_t itemsize = cnp.PyArray_ITEMSIZE(<ndarray>arrays[FDL_PARAM])
-    cdef size_t values = TILE_BYTES // itemsize, least_rows = 1
+    cdef size_t values = FDL_TILE_BYTES // itemsize, least_rows = 1
     cdef int axis, operand
     merge_axes(tiling, arrays)
     if put_transposed_axis_second(tiling):

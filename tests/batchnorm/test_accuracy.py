@@ -142,3 +142,43 @@ def test_threads_do_not_change_a_bit(shape, rng):
         y, saved = fastdl.batchnorm_forward(x, gamma, beta)
         results.append([y, saved.mean, saved.var, *fastdl.batchnorm_backward(dy, saved)])
     assert_same_bits(results[1:], results[:1] * 3)
+
+
+@pytest.mark.parametrize("shape", [(50, 3), (2, 3, 40)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "x_size", "gamma_size", "dy_size"),
+    [
+        ("f4", 1e19, 1, 1e20),
+        ("f4", 1e20, 1, 1e33),
+        ("f4", 1e-30, 1, 1e-16),
+        ("f4", 1e-40, 1e-3, 1e-5),
+        ("f4", 1e-3, 1e37, 1e-6),
+        ("f4", 1e19, 1e-26, 1e20),
+        ("f8", 1e150, 1, 1e160),
+    ],
+)
+def test_extreme_scales_in_both_passes(shape, dtype, x_size, gamma_size, dy_size, isa, rng):
+    x, gamma, beta, dy = problem(rng, shape, float)
+    arrays = x * x_size, gamma * gamma_size, beta * gamma_size, dy * dy_size
+    assert_within_bounds(*(array.astype(dtype) for array in arrays), eps=0)
+
+
+@pytest.mark.parametrize(("mean", "var"), [(-3e38, 1e30), (-3e38, 100), (1e39, 1e30)])
+def test_a_frozen_mean_far_from_the_data(mean, var, isa):
+    y, saved = fastdl.batchnorm_forward(np.float32([[3e38]]), mean=[mean], var=[var], eps=0)
+    dx, dgamma, _ = fastdl.batchnorm_backward([[1]], saved)
+    expected = (3e38 - mean) / var**0.5
+    np.testing.assert_allclose([y[0], dgamma, dx[0]], [[expected], [expected], [var**-0.5]], 1e-6)
+
+
+@pytest.mark.parametrize("value", [0, 1, 1e30])
+def test_a_constant_with_hardly_any_eps(value, isa):
+    assert not fastdl.batchnorm_forward(np.full((3, 1), value, np.float32), eps=1e-80)[0].any()
+
+
+@pytest.mark.parametrize("size", [1e-161, 1e-170])
+def test_a_variance_below_float64_is_an_error_unless_eps_hides_it(size, isa):
+    x = np.array([[-1], [1]]) * size
+    with pytest.raises(FloatingPointError, match="variance"):
+        fastdl.batchnorm_forward(x, eps=0)
+    np.testing.assert_allclose(fastdl.batchnorm_forward(x, eps=1)[0], x, rtol=1e-15)

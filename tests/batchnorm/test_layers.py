@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -186,3 +187,25 @@ def test_folding_keeps_the_function(layout, shape, product, has_bias, rng):
 def test_folding_checks_the_layout():
     with pytest.raises(ValueError, match="has 4 outputs"):
         fastdl.fold_batchnorm(np.ones((4, 3)), None, fastdl.BatchNorm(3), layout="out_in")
+
+
+def test_the_dicts_keep_an_optimizer_linked_through_joblib(tmp_path):
+    layer = fastdl.BatchNorm(1)
+    joblib.dump((layer, fastdl.SGD(layer.params, 1)), tmp_path / "model")
+    layer, optimizer = joblib.load(tmp_path / "model")
+    trained(layer, FIRST).backward([[1], [2]])
+    optimizer.step(layer.grads)
+    assert layer.beta == -3
+
+
+def test_an_optimizer_can_hold_caffes_blobs():
+    scale = trained(caffe.Scale(1), SECOND)
+    scale.backward([[1], [1]])
+    fastdl.SGD(scale.blobs, 1).step(scale.diffs)
+    assert scale.gamma == -7
+
+
+@pytest.mark.parametrize("batches", [SECOND, [(FIRST, SECOND)]], ids=["array", "with targets"])
+def test_recomputing_refuses_what_is_not_batches_of_inputs(batches):
+    with pytest.raises(TypeError, match="pass"):
+        fastdl.BatchNorm(1).recompute_statistics(batches)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -53,3 +54,18 @@ def test_resumes(rng):
     original, loaded = fastdl.Standardizer(axis=0).fit(first), fastdl.Standardizer()
     loaded.load_state_dict(original.state_dict())
     assert_same_bits(*(scaler.partial_fit(second).state_dict() for scaler in (loaded, original)))
+
+
+def test_statistics_handed_out_outlast_the_next_fit():
+    scaler = fastdl.Standardizer()
+    mean = scaler.fit([[0], [2]]).mean
+    scaler.partial_fit([[9]]).fit([[5], [7]])
+    assert mean == 1
+
+
+def test_a_frame_with_boolean_and_nullable_columns():
+    frame = pd.DataFrame({"a": np.float32([1e-39, 3e-39]), "b": [False, True]})
+    for X in (frame, frame.astype({"b": "Int64"})):
+        scaler = fastdl.Standardizer().partial_fit(X[:0]).partial_fit(X)
+        assert_allclose(scaler.transform(X), [[-1, -1], [1, 1]], rtol=1e-6)
+    assert scaler.transform(frame).dtype == np.float32

@@ -67,6 +67,7 @@ def test_what_cannot_be_written_in_place_is_refused(param, error, message):
         (np.array(["1", 2], object), TypeError),
         ([None, 1], TypeError),
         (np.ma.ones(2), TypeError),
+        ([np.ma.ones(1)] * 2, TypeError),
     ],
 )
 def test_all_is_checked_before_anything_is_written(grad, error):

@@ -64,3 +64,21 @@ def test_bad_values_change_nothing():
     with pytest.raises(ValueError, match="shape"):
         ema.load_state_dict(before | {"beta": 0.1, "value": [5.0, np.ones(3)]})
     assert_same_bits(ema.state_dict(), before)
+
+
+def test_moves_below_rounding_add_up(isa):
+    ema, start = fastdl.EMA(0.9999), np.float32([1])
+    for value in [start] * 20_000 + [start + np.float32(0.0005)] * 20_000:
+        ema.update(value)
+    assert ema.value - 1 == pytest.approx([0.0005 / (1 + 0.9999**20_000)], abs=1.2e-7)
+
+
+@pytest.mark.parametrize(
+    ("beta", "values", "expected"),
+    [(0, [1e8, 1], 1), (0.5, [np.inf, 1], np.inf), (0.5, [3e38, -3e38], -1e38)],
+)
+def test_extreme_values(beta, values, expected, isa):
+    ema = fastdl.EMA(beta)
+    for value in values:
+        ema.update(np.float32([value]))
+    assert ema.value[0] == pytest.approx(expected)

@@ -116,3 +116,14 @@ def test_a_bad_state_changes_nothing(tamper):
     with pytest.raises((TypeError, ValueError)):
         optimizer.load_state_dict(state)
     assert_same_bits(optimizer.state_dict(), before)
+
+
+def test_part_of_a_foreign_buffer_is_not_copied():
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy(fastdl.Adam(np.frombuffer(bytearray(32), count=2)))
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_an_unpickled_optimizer_can_be_pickled_again(protocol):
+    once = pickle.loads(pickle.dumps(fastdl.Adam(model(), 0.5), protocol))
+    assert pickle.loads(pickle.dumps(once, protocol)).lr == 0.5

@@ -76,3 +76,10 @@ def test_a_rate_that_reaches_zero_gives_the_largest_batch():
 def test_bad_arguments_are_refused(call):
     with pytest.raises(ValueError, match=r"must|need"):
         call()
+
+
+def test_a_batch_grows_only_after_the_warm_up():
+    schedule = s.warmup(s.exponential(0.1, 0.5, 100), 100)
+    lr, size = s.grow_batch(schedule, batch_size=10, max_batch_size=1000, num_samples=1000)
+    assert [size(epoch) for epoch in range(5)] == [10, 10, 20, 40, 80]
+    assert [lr(k) for k in (0, 49, 99, 100, 200)] == pytest.approx([0.001, 0.05, 0.1, 0.1, 0.1])

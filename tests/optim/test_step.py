@@ -148,6 +148,7 @@ def test_settings_can_be_assigned_and_are_checked():
         ("Adam", "beta1", 1, ValueError),
         ("Adam", "beta2", np.nan, ValueError),
         ("Adam", "lr", -1, ValueError),
+        ("SGD", "lr", 1e39, ValueError),
         ("Adam", "lr", "0.1", TypeError),
         ("Adam", "lr", np.complex64(1), TypeError),
         ("Adam", "amsgrad", "False", TypeError),
@@ -231,3 +232,26 @@ def test_a_step_allocates_nothing_of_the_models_size(layout):
     optimizer = fastdl.Adam(ones(1000, 1000), amsgrad=True, weight_decay=0.1, max_grad_norm=1)
     grad = layout(ones(1000, 1000))
     assert peak_allocation(lambda: optimizer.step(grad)) < 10_000
+
+
+def test_the_norm_is_right_at_every_scale(isa, dtype):
+    info = np.finfo(dtype)
+    optimizer = fastdl.SGD(np.zeros(1000, dtype), 0, max_grad_norm=1)
+    grad = np.float32([1.9, *[2**-11] * 499, *[1] * 500]).astype(dtype)
+    norm = np.linalg.norm(grad.astype(float))
+    for exponent in range(info.minexp + 11, info.maxexp - 6):
+        optimizer.step(np.ldexp(grad, exponent))
+        assert np.ldexp(optimizer.grad_norm, -exponent) == pytest.approx(
+            norm, rel=4 * float(info.eps)
+        )
+
+
+def test_settings_are_held_as_plain_values_that_only_assignment_changes():
+    optimizer = fastdl.Adam(
+        {"W": [ones(1)]}, beta1=np.array(0.5), weight_decay={"W": np.array(0.25)}
+    )
+    assert_same_bits(optimizer.state_dict()["settings"]["beta1"], 0.5)
+    with pytest.raises(TypeError):
+        optimizer.weight_decay["W"] = 0
+    optimizer.weight_decay = dict(optimizer.weight_decay) | {"W": [0.5]}
+    assert optimizer.weight_decay["W"] == (0.5,)

@@ -197,3 +197,11 @@ def test_a_memory_map_past_4_gib(tmp_path):
     assert X.nbytes > 2**32
     assert peak_allocation(epoch) < 300_000
     assert sorted(seen) == list(range(rows))
+
+
+def test_len_is_of_the_next_epoch_once_a_loop_is_left():
+    batches = numbers(8, lambda epoch: 2**epoch)
+    for _ in batches:
+        assert len(batches) == 8
+        break
+    assert len(batches) == len(epoch_of(batches)) == 4

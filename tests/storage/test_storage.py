@@ -172,3 +172,9 @@ def test_a_small_file_cannot_claim_much_memory(state, entry, compression, path):
             fastdl.load(path)
 
     assert peak_allocation(load) < 2_000_000
+
+
+def test_a_record_of_many_fields(path):
+    records = np.zeros(2, [(f"feature_{k}", "f4") for k in range(1000)])
+    fastdl.save(path, records)
+    assert_same_bits(fastdl.load(path), records)

@@ -1,0 +1,3 @@
+from fastdl._types import Array
+
+def multiply(a: Array, b: Array, out: Array, strips: int) -> None: ...
