@@ -14,6 +14,7 @@ from fastdl.batchnorm import Saved, batchnorm_backward, batchnorm_forward, batch
 from fastdl.batchnorm_layer import BatchNorm
 from fastdl.ema import EMA
 from fastdl.folding import fold_batchnorm
+from fastdl.mlp import MLP, DivergenceError
 from fastdl.optim import SGD, Adam, AdamW, Momentum, Optimizer, RMSprop
 from fastdl.runtime import (
     clear_output_cache,
@@ -31,11 +32,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "EMA",
+    "MLP",
     "SGD",
     "Adam",
     "AdamW",
     "BatchNorm",
     "Batches",
+    "DivergenceError",
     "Momentum",
     "Optimizer",
     "RMSprop",

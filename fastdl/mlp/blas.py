@@ -1,0 +1,55 @@
+"""Puts matrix products on our own threads while a network runs.
+
+A BLAS keeps its threads spinning between products, which leaves no core for the kernels between
+them. So we hold it to one thread, and give each of our threads a strip of each product.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from fastdl.runtime import get_num_threads
+
+
+@functools.cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController  # It would slow the import of fastdl.
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _Hold:
+    """The limit is the whole process's, so the first caller sets it and the last lifts it."""
+
+    def __init__(self) -> None:
+        self.lock, self.holders, self.blas_threads = threading.Lock(), 0, 1
+        self.limit: Any = None
+
+    def reset_in_child(self) -> None:
+        if self.holders:
+            self.limit.restore_original_limits()
+        self.lock, self.holders = threading.Lock(), 0
+
+
+_hold = _Hold()
+os.register_at_fork(after_in_child=_hold.reset_in_child)
+
+
+@contextlib.contextmanager
+def own_threads() -> Iterator[int]:
+    """Yields how many strips to cut a product into: 1 for a BLAS that cannot be held."""
+    with _hold.lock:
+        if not _hold.holders:
+            counts = [library.num_threads for library in _libraries().lib_controllers]
+            _hold.blas_threads, _hold.limit = max(counts, default=1), _libraries().limit(limits=1)
+        _hold.holders += 1
+    try:
+        yield min(get_num_threads(), _hold.blas_threads)
+    finally:
+        with _hold.lock:
+            _hold.holders = max(_hold.holders - 1, 0)
+            if not _hold.holders:
+                _hold.limit.restore_original_limits()

@@ -1,0 +1,56 @@
+"""The record of a training run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastdl._state import check_keys
+from fastdl._types import State
+
+_COLUMNS = ("batch_cost", "cost", "steps", "validation_loss", "validation_accuracy")
+
+
+class History:
+    """Lists that grow as a network trains, over all calls of `fit`.
+
+    Attributes:
+        batch_cost: Per update, the batch's mean loss plus the L2 penalty, just before it.
+        cost: Per epoch, the mean of those, weighted by the batches' sizes.
+        steps: Per epoch, how many updates had been made by its end.
+        validation_loss: Per epoch, without penalty or dropout. NaN without validation data.
+        validation_accuracy: The same, and NaN for regression too.
+    """
+
+    def __init__(self) -> None:
+        self.batch_cost: list[float] = []
+        self.cost: list[float] = []
+        self.steps: list[int] = []
+        self.validation_loss: list[float] = []
+        self.validation_accuracy: list[float] = []
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draws the costs against the updates, and returns the axes. It needs matplotlib."""
+        if axes is None:
+            from matplotlib import pyplot
+
+            _, axes = pyplot.subplots()
+        updates = range(1, len(self.batch_cost) + 1)
+        (line,) = axes.plot(updates, self.batch_cost, alpha=0.3, linewidth=0.7, label="batch cost")
+        axes.plot(self.steps, self.cost, ".-", color=line.get_color(), label="epoch cost")
+        if np.isfinite(self.validation_loss).any():
+            axes.plot(self.steps, self.validation_loss, ".-", label="validation loss")
+        axes.set(xlabel="updates", ylabel="cost")
+        axes.legend()
+        return axes
+
+    def state_dict(self) -> State:
+        return {name: np.array(getattr(self, name)) for name in _COLUMNS}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_keys(state, _COLUMNS, "the history")
+        for name, values in {name: np.ravel(state[name]).tolist() for name in _COLUMNS}.items():
+            getattr(self, name)[:] = values
+
+    def __repr__(self) -> str:
+        return f"<History of {len(self.cost)} epochs and {len(self.batch_cost)} updates>"

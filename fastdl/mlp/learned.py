@@ -1,0 +1,92 @@
+"""Everything that an `MLP` learns or counts, from its first fit on."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastdl._buffers import aligned_zeros
+from fastdl._kernels.scalars import finite, flag, integer
+from fastdl._kernels.tree import Tree
+from fastdl._state import check_keys, copy_for
+from fastdl._types import Array, State
+from fastdl.mlp.inputs import Scaling
+from fastdl.mlp.network import Arrays, Placement, fresh_normalization
+from fastdl.optim import Optimizer
+
+
+class Progress:
+    """How far the epoch under way has come, over a data set of `rows`."""
+
+    def __init__(
+        self, rows: int = 0, position: int = 0, cost: float = 0, weight: float = 0
+    ) -> None:
+        self.rows, self.position = integer(rows, "rows", 0), integer(position, "position", 0)
+        self.cost, self.weight = finite(cost, "cost"), finite(weight, "weight")
+
+
+class Learned:
+    """Starts with weights of 0. `classes` is None unless the loss is cross-entropy."""
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        batchnorm: Placement,
+        standardize: bool,
+        dtype: np.dtype[Any],
+        make_optimizer: Callable[[Arrays], Optimizer],
+    ) -> None:
+        weights = [aligned_zeros(shape, dtype) for shape in itertools.pairwise(widths)]
+        biases = [np.zeros(width, dtype) for width in widths[1:]]
+        normalization, self.statistics = fresh_normalization(weights, batchnorm)
+        self.params = {"weights": weights, "biases": biases, **normalization}
+        self.optimizer = make_optimizer(self.params)
+        self.scaling: Scaling = (np.zeros(widths[0]), np.ones(widths[0])) if standardize else None
+        self.widths, self.progress = list(widths), Progress()
+        self.classes: Array | None = None
+        self.flat_targets = False
+
+    def _arrays(self) -> State:
+        return {**self.params, **self.statistics, "scaling": list(self.scaling or ())}
+
+    def copy_arrays(self) -> State:
+        return {name: [array.copy() for array in group] for name, group in self._arrays().items()}
+
+    def restore_arrays(self, copies: Mapping[str, Any]) -> None:
+        tree = Tree(self._arrays())
+        targets, values = tree.flatten(self._arrays(), ""), tree.flatten(copies, "arrays")
+        checked = list(map(copy_for, targets, values, tree.names("arrays")))
+        for target, array in zip(targets, checked, strict=True):
+            target[...] = array
+
+    def state_dict(self) -> State:
+        classes = self.classes
+        return {
+            "arrays": self.copy_arrays(),
+            "optimizer": self.optimizer.state_dict(),
+            "progress": dict(vars(self.progress)),
+            # A file holds no array of objects, but it holds their list.
+            "classes": classes
+            if classes is None
+            else classes.tolist()
+            if classes.dtype.hasobject
+            else classes.copy(),
+            "flat_targets": self.flat_targets,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """For a new object: after an error, it is half loaded."""
+        check_keys(state, ["arrays", "optimizer", "progress", "classes", "flat_targets"])
+        self.restore_arrays(state["arrays"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.progress = Progress(**state["progress"])
+        self.flat_targets = flag(state["flat_targets"], "flat_targets")
+        if (classes := state["classes"]) is not None:
+            self.classes = (
+                np.fromiter(classes, object) if isinstance(classes, list) else np.array(classes)
+            )
+            if self.classes.shape != (self.widths[-1],):
+                raise ValueError(
+                    f"the state has {self.classes.size} classes for {self.widths[-1]} outputs"
+                )

@@ -1,0 +1,334 @@
+"""The multilayer perceptron that users hold."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastdl import schedules, storage
+from fastdl._kernels.permute import permutation
+from fastdl._kernels.scalars import integer
+from fastdl._state import check_keys, copy_for
+from fastdl.mlp import prediction, settings, targets
+from fastdl.mlp.descent import Descent
+from fastdl.mlp.history import History
+from fastdl.mlp.inputs import Examples, checked_matrix, checked_weights
+from fastdl.mlp.learned import Learned
+from fastdl.mlp.network import Arrays, Network, Placement
+from fastdl.mlp.training import EarlyStopping, evaluate, run_epoch
+from fastdl.optim import Optimizer
+from fastdl.standardizer import Standardizer
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+    from fastdl._types import Array, Rate, Seed, State
+
+
+class MLP:
+    """A dense network for classification or regression.
+
+    The cost of a batch of B rows is its mean loss plus (l2/2B)·Σ‖W‖². `lr`, `batch_size`, `l2` and
+    `dropout` can be assigned between epochs; the other settings are fixed.
+
+    Args:
+        hidden: The widths of the hidden layers.
+        loss: "cross_entropy" for one label per row, of any kind; "binary_cross_entropy" for
+            columns of 0 and 1; "squared_error" (half the sum over the targets) or "poisson".
+        activation: "relu", "tanh", "sigmoid" or "identity".
+        batchnorm: "before" the activation, "after" it, or None.
+        dropout: The share of each hidden layer's outputs that a training step drops.
+        init: "he", "xavier" or "glorot", each also with "_uniform"; "zeros"; or a function with
+            the arguments of `fastdl.init.he`. "auto" is He for ReLU, and otherwise Xavier.
+        optimizer: "sgd", "momentum", "rmsprop", "adam" or "adamw", or a function from
+            (params, lr) to an optimizer.
+        optimizer_options: Keywords for the optimizer, such as `{"momentum": 0.9}`.
+        lr: A number, or a schedule of the update count.
+        batch_size: A number, a function of the epoch, or None for all rows.
+        standardize: Whether to standardize inputs with the statistics of the first fit's X.
+        seed: Decides the initial weights, the order of the rows and the dropout.
+
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], ["same", "differ", "differ", "same"]
+    >>> net = fastdl.MLP(hidden=[16], lr=0.05, seed=0).fit(X, y, epochs=100)
+    >>> net.predict(X).tolist() == y
+    True
+    """
+
+    hidden: tuple[int, ...]
+    loss: str
+    activation: str
+    batchnorm: Placement
+    dropout: float
+    l2: float
+    init: str | Callable[..., Array]
+    optimizer: str | Callable[..., Optimizer]
+    optimizer_options: State
+    lr: Rate
+    batch_size: int | Callable[[int], int] | None
+    standardize: bool
+    dtype: np.dtype[Any]
+    seed: int
+
+    def __init__(
+        self,
+        hidden: Sequence[int] | int = (256, 256),
+        *,
+        loss: str = "cross_entropy",
+        activation: str = "relu",
+        batchnorm: Placement | bool = "before",
+        dropout: float = 0.0,
+        l2: float = 0.0,
+        init: str | Callable[..., Array] = "auto",
+        optimizer: str | Callable[..., Optimizer] = "adam",
+        optimizer_options: Mapping[str, Any] | None = None,
+        lr: Rate = 1e-3,
+        batch_size: int | Callable[[int], int] | None = 128,
+        standardize: bool = True,
+        dtype: DTypeLike = np.float32,
+        seed: Seed = None,
+    ) -> None:
+        arguments = locals()
+        for name, check in (settings.FIXED | settings.ADJUSTABLE).items():
+            vars(self)[name] = check(arguments[name], name)
+        self.history = History()
+        self._learned: Learned | None = None
+        self._fitting = threading.Lock()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in settings.FIXED:
+            raise AttributeError(f"{name} is fixed; make a new MLP to change it")
+        check = settings.ADJUSTABLE.get(name)
+        super().__setattr__(name, check(value, name) if check else value)
+
+    def __repr__(self) -> str:
+        return f"MLP({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
+
+    @property
+    def params(self) -> Arrays:
+        """The live lists "weights", each (in, out), "biases", "gammas" and "betas", by layer.
+
+        With BatchNorm before the activation, a hidden layer's bias is its beta.
+        """
+        return self._fitted().params
+
+    @property
+    def classes(self) -> Array | None:
+        """The labels, in the order of `predict_proba`'s columns. None for other losses."""
+        return self._fitted().classes
+
+    def fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        epochs: int = 10,
+        *,
+        sample_weight: ArrayLike | None = None,
+        validation_data: Sequence[Any] | None = None,
+        early_stopping: int | None = None,
+        callback: Callable[[MLP], object] | None = None,
+        classes: ArrayLike | None = None,
+        progress: bool | None = None,
+    ) -> MLP:
+        """Trains for `epochs` more, from where the last fit stopped, even in mid-epoch.
+
+        Args:
+            X: One row per example: an array of any real dtype, a memory map or a DataFrame, or
+                without `standardize` a SciPy sparse matrix.
+            validation_data: `(X, y)` or `(X, y, sample_weight)`, evaluated after each epoch.
+            early_stopping: Stops after this many epochs with no new least validation loss. The
+                network ends with the weights that had the least, whether it stops early or not.
+            callback: Called with the network after each epoch. Returning True stops the fit.
+            classes: All the labels, for a first fit whose y lacks some.
+            progress: Whether to show a bar. By default it shows on a terminal.
+
+        Raises:
+            DivergenceError: The cost, a gradient or a weight is no longer finite.
+        """
+        from tqdm import tqdm  # It would slow the import of fastdl.
+
+        epochs = integer(epochs, "epochs", 0)
+        patience = None if early_stopping is None else integer(early_stopping, "early_stopping", 1)
+        if patience and validation_data is None:
+            raise ValueError("early_stopping needs validation_data")
+        if validation_data is not None and len(validation_data) not in (2, 3):
+            raise ValueError("validation_data must be (X, y) or (X, y, sample_weight)")
+        if not self._fitting.acquire(blocking=False):
+            raise RuntimeError("this MLP is in use by another fit")
+        try:
+            X = checked_matrix(X, self._learned and self._learned.widths[0])
+            learned = self._learned or self._start(X, y, classes)
+            examples = self._examples(learned, X, y, sample_weight)
+            validation = self._held_out(learned, *validation_data) if validation_data else None
+            network, rows = self._network(learned), X.shape[0]
+            descent = Descent(network, examples, learned.scaling, self.seed)
+            descent.batch_end(0, self._size_in(len(self.history.cost), rows), rows)
+            self._learned, stopping = learned, patience and EarlyStopping(learned, patience)
+            hidden = not progress if progress is not None else None
+            with tqdm(total=epochs * rows, unit="row", unit_scale=True, disable=hidden) as bar:
+                for _ in range(epochs):
+                    self._run_epoch(descent, validation, bar)
+                    tired = stopping and stopping.should_stop(self.history.validation_loss[-1])
+                    if (callback and callback(self)) or tired:
+                        break
+            if stopping:
+                stopping.restore_best()
+        finally:
+            self._fitting.release()
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """The likeliest labels, 0 or 1 for "binary_cross_entropy", or the predicted values."""
+        learned = self._fitted()
+        network, X = self._network(learned), self._matrix(learned, X)
+        if learned.classes is not None:
+            return learned.classes[prediction.likeliest(network, X, learned.scaling)]
+        values = prediction.means(network, X, learned.scaling)
+        values = (values > 0.5).astype(int) if self.loss == "binary_cross_entropy" else values
+        return values[:, 0] if learned.flat_targets else values
+
+    def predict_proba(self, X: Any) -> Array:
+        """A column of probabilities for each of `classes`, or for each column of a binary y."""
+        if not self.loss.endswith("cross_entropy"):
+            raise TypeError(f"the loss {self.loss!r} gives no probabilities; use predict")
+        learned = self._fitted()
+        return prediction.means(self._network(learned), self._matrix(learned, X), learned.scaling)
+
+    def evaluate(
+        self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> tuple[float, float]:
+        """The mean loss, without the penalty, and the accuracy, which is NaN for regression."""
+        learned = self._fitted()
+        examples = self._held_out(learned, X, y, sample_weight)
+        return evaluate(self._network(learned), examples, learned.scaling)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes all that `load` needs to go on bit for bit, atomically and without pickle."""
+        stored = self._settings() | {"dtype": self.dtype.name}
+        for name in ("lr", "batch_size"):
+            stored[name] = schedules.to_state(getattr(self, name))
+            if stored[name] is None and callable(getattr(self, name)):
+                raise TypeError(f"{name} is a function that cannot be stored; use fastdl.schedules")
+        if self._learned:  # The functions have done their work, and the state has its result.
+            stored["init"] = "auto" if callable(self.init) else self.init
+            if callable(self.optimizer):
+                stored |= {"optimizer": _name_of(self._learned.optimizer), "optimizer_options": {}}
+        storage.save(path, self.__getstate__() | {"settings": stored})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> MLP:
+        """Reads what `save` wrote."""
+        state, net = storage.load(path), cls.__new__(cls)
+        check_keys(state, ["settings", "history", "learned"], f"the state in {os.fsdecode(path)}")
+        for name in ("lr", "batch_size"):
+            state["settings"][name] = schedules.from_state(state["settings"][name])
+        net.__setstate__(state)
+        return net
+
+    def __getstate__(self) -> State:
+        return {
+            "settings": self._settings(),
+            "history": self.history.state_dict(),
+            "learned": self._learned and self._learned.state_dict(),
+        }
+
+    def __setstate__(self, state: State) -> None:
+        MLP.__init__(self, **state["settings"])
+        self.history.load_state_dict(state["history"])
+        if stored := state["learned"]:
+            # Widths come from the arrays, so that a file cannot ask for more than it holds.
+            weights = stored["arrays"]["weights"]
+            self._learned = self._allocate([len(weights[0]), *(np.shape(W)[1] for W in weights)])
+            self._learned.load_state_dict(stored)
+
+    def _settings(self) -> State:
+        return {name: getattr(self, name) for name in settings.FIXED | settings.ADJUSTABLE}
+
+    def _fitted(self) -> Learned:
+        if self._learned is None:
+            raise RuntimeError("this MLP has no weights yet; call fit first")
+        return self._learned
+
+    def _network(self, learned: Learned) -> Network:
+        return Network(
+            learned.params, learned.statistics, self.activation, self.batchnorm, self.loss
+        )
+
+    def _allocate(self, widths: Sequence[int]) -> Learned:
+        make = self.optimizer if callable(self.optimizer) else settings.OPTIMIZERS[self.optimizer]
+        bound = functools.partial(make, lr=self.lr, **self.optimizer_options)
+        return Learned(widths, self.batchnorm, self.standardize, self.dtype, bound)
+
+    def _start(self, X: Any, y: ArrayLike, classes: ArrayLike | None) -> Learned:
+        given, known = targets.target_array(y, self.loss), None
+        if self.loss == "cross_entropy":
+            known = targets.classes_of(
+                given if classes is None else targets.label_array(classes, "classes")
+            )
+        outputs = len(known) if known is not None else given.shape[1] if given.ndim == 2 else 1
+        learned = self._allocate([X.shape[1], *self.hidden, outputs])
+        learned.classes, learned.flat_targets = known, given.ndim == 1
+        draw, rng = (
+            settings.initializer(self.init, self.activation),
+            np.random.default_rng(self.seed),
+        )
+        for W in learned.params["weights"]:
+            W[...] = copy_for(W, draw(W.shape, layout="in_out", rng=rng, dtype=W.dtype), "init")
+        if self.standardize and isinstance(X, np.ndarray):
+            scaler = Standardizer().fit(X)
+            learned.scaling = scaler.mean, scaler._divisor()
+        return learned
+
+    def _matrix(self, learned: Learned, X: Any) -> Any:
+        return self._dense_enough(checked_matrix(X, learned.widths[0]))
+
+    def _dense_enough(self, X: Any) -> Any:
+        if self.standardize and not isinstance(X, np.ndarray):
+            raise ValueError("standardizing would fill a sparse X; use standardize=False")
+        return X
+
+    def _held_out(self, learned: Learned, X: Any, y: ArrayLike, weights: Any = None) -> Examples:
+        return self._examples(learned, checked_matrix(X, learned.widths[0]), y, weights)
+
+    def _examples(self, learned: Learned, X: Any, y: ArrayLike, weights: Any) -> Examples:
+        given, rows = targets.target_array(y, self.loss), X.shape[0]
+        if given.shape[:1] != (rows,) or not rows:
+            raise ValueError(f"X has {rows} rows, and y has shape {given.shape}")
+        if learned.classes is not None:
+            encoded = targets.encode_labels(given, learned.classes)
+        elif (encoded := targets.encode_values(given, self.loss, self.dtype)).shape[
+            1
+        ] != learned.widths[-1]:
+            raise ValueError(f"y has {encoded.shape[1]} columns, not {learned.widths[-1]}")
+        return Examples(self._dense_enough(X), encoded, checked_weights(weights, rows, self.dtype))
+
+    def _size_in(self, epoch: int, rows: int) -> int:
+        size = self.batch_size
+        return integer(size(epoch), f"batch_size({epoch})", 1) if callable(size) else size or rows
+
+    def _run_epoch(self, descent: Descent, validation: Examples | None, bar: Any) -> None:
+        learned, epoch, rows = self._fitted(), len(self.history.cost), descent.rows
+        first_size, size = (min(self._size_in(k, rows), rows) for k in (0, epoch))
+        learned.optimizer.lr, descent.dropout = self.lr, self.dropout
+        run_epoch(
+            descent,
+            learned,
+            self.history,
+            order=permutation(rows, self.seed, epoch),
+            size=size,
+            l2=self.l2 * (size / first_size),  # A growing batch keeps the first epoch's l2/B.
+            validation=validation,
+            advance=bar.update,
+        )
+        bar.set_postfix_str(f"epoch {epoch + 1}, cost {self.history.cost[-1]:.4g}", refresh=False)
+
+
+def _name_of(optimizer: Optimizer) -> str:
+    for name, kind in settings.OPTIMIZERS.items():
+        if type(optimizer) is kind:
+            return name
+    raise TypeError(f"the optimizer is a {type(optimizer).__name__}, which cannot be stored")

@@ -1,0 +1,114 @@
+"""Runs a trained network, a bounded number of rows at a time."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastdl._kernels import batchnorm, dense
+from fastdl._kernels.optim import sum_of_squares
+from fastdl._kernels.outputs import empty
+from fastdl._kernels.product import multiply
+from fastdl._types import Array
+from fastdl.mlp.blas import own_threads
+from fastdl.mlp.inputs import Matrix, Scaling, loader
+from fastdl.mlp.network import EPS, Dense, Network, Normalization
+
+# Enough rows to repay a BLAS for packing the weights, unless the layers are very wide.
+_ROWS, _VALUES = 1024, 1 << 22
+# Folding, and taking over the threads, each cost about as much as predicting a few dozen rows.
+_MANY_ROWS = 512
+
+
+def folded(network: Network) -> Network:
+    """The same function without BatchNorm, in new arrays."""
+    weights, biases = list(network.params["weights"]), list(network.params["biases"])
+    for layer in network.layers():
+        if not isinstance(layer, Normalization):
+            continue
+        gamma, beta, mean, var = _normalization(network, layer)
+        zeros, before = np.zeros_like(mean), network.batchnorm == "before"
+        shift = batchnorm.inference(zeros[None], gamma, beta, mean, var, 1, EPS, False, None)[0]
+        depth = layer.depth if before else layer.depth + 1
+        biases[depth] = shift if before else biases[depth] + shift @ weights[depth]
+        axis = 1 if before else 0
+        weights[depth] = batchnorm.inference(
+            weights[depth], gamma, None, zeros, var, axis, EPS, False, None
+        )
+    return network._replace(params={"weights": weights, "biases": biases}, batchnorm=None)
+
+
+def outputs(network: Network, X: Matrix, scaling: Scaling) -> Iterator[tuple[slice, Array]]:
+    """Yields slices of the rows, each with the last layer's linear output for them."""
+    widest = max(max(W.shape) for W in network.params["weights"])
+    step, many = max(1, min(_ROWS, _VALUES // widest)), X.shape[0] >= _MANY_ROWS
+    with own_threads() if many else contextlib.nullcontext(1) as strips:
+        network = folded(network) if many and network.batchnorm else network
+        for first in range(0, X.shape[0], step):
+            rows = slice(first, first + step)
+            z = _forward(network, X[rows], scaling, strips)
+            if (
+                not sum_of_squares([z]) < np.inf
+                and not (finite := np.isfinite(z).all(axis=1)).all()
+            ):
+                raise FloatingPointError(f"the output for row {first + finite.argmin()} overflows")
+            yield rows, z
+
+
+def to_mean(loss: str, z: Array) -> Array:
+    """Turns linear outputs into probabilities or predicted values, in place."""
+    if loss == "cross_entropy":
+        dense.softmax(z)
+    elif loss == "binary_cross_entropy":
+        dense.activate(z, None, "sigmoid")
+    elif loss == "poisson":
+        np.exp(z, out=z)
+    return z
+
+
+def means(network: Network, X: Matrix, scaling: Scaling) -> Array:
+    last = network.params["weights"][-1]
+    result = empty(X.shape[0], last.shape[1], last.dtype)
+    for rows, z in outputs(network, X, scaling):
+        result[rows] = to_mean(network.loss, z)
+    return result
+
+
+def likeliest(network: Network, X: Matrix, scaling: Scaling) -> Array:
+    codes = np.empty(X.shape[0], np.intp)
+    for rows, z in outputs(network, X, scaling):
+        z.argmax(axis=1, out=codes[rows])
+    return codes
+
+
+def _normalization(network: Network, layer: Normalization) -> tuple[Array, Array, Array, Array]:
+    params, statistics, depth = network.params, network.statistics, layer.depth
+    gamma, beta = params["gammas"][depth], params[layer.shifts][depth]
+    return gamma, beta, statistics["means"][depth], statistics["variances"][depth]
+
+
+def _forward(network: Network, x: Matrix, scaling: Scaling, strips: int) -> Array:
+    weights = network.params["weights"]
+    dtype = weights[0].dtype
+    if isinstance(x, np.ndarray) and (
+        scaling or x.dtype != dtype or not x.flags.forc or not x.flags.aligned
+    ):
+        raw, inputs, convert = loader(x, len(x), dtype, scaling)
+        raw[...] = x
+        convert()
+        x = inputs
+    for layer in network.layers():
+        if isinstance(layer, Dense):
+            z = empty(x.shape[0], weights[layer.depth].shape[1], dtype)
+            if isinstance(x, np.ndarray):
+                multiply(x, weights[layer.depth], z, strips)
+            else:
+                z[...] = x @ weights[layer.depth]
+            x = z
+        elif isinstance(layer, Normalization):
+            batchnorm.inference(x, *_normalization(network, layer), 1, EPS, layer.relu, x)
+        elif layer.biased or layer.kind != "identity":
+            bias = network.params["biases"][layer.depth] if layer.biased else None
+            dense.activate(x, bias, layer.kind)
+    result: Array = x
+    return result
