@@ -1,0 +1,151 @@
+"""The two estimators."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn import metrics, neural_network
+from sklearn.preprocessing import LabelBinarizer
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import type_of_target, unique_labels
+from sklearn.utils.validation import column_or_1d
+
+from fastdl._types import Array
+from fastdl.mlp import prediction
+from fastdl.mlp.inputs import Matrix
+from fastdl.mlp.targets import encode_values
+from fastdl.sklearn.base import OnKernels
+
+
+def _is_stochastic(estimator: Any) -> bool:
+    return bool(estimator.solver != "lbfgs")
+
+
+def _with_our_arguments(cls: Any) -> Any:
+    """Gives a class scikit-learn's constructor, with `batchnorm` and `dropout` added."""
+    theirs = cls.__bases__[-1].__init__
+
+    def __init__(
+        self: Any, *args: Any, batchnorm: Any = None, dropout: float = 0.0, **kwargs: Any
+    ) -> None:
+        theirs(self, *args, **kwargs)
+        self.batchnorm, self.dropout = batchnorm, dropout
+
+    signature, ours = inspect.signature(theirs), inspect.signature(__init__).parameters
+    parameters = [*signature.parameters.values(), ours["batchnorm"], ours["dropout"]]
+    vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
+    cls.__init__ = __init__
+    return cls
+
+
+def _flattened(y: Any) -> Array:
+    dense: Array = y.toarray() if sparse.issparse(y) else y
+    return column_or_1d(dense, warn=True) if dense.shape[1:] == (1,) else dense
+
+
+@_with_our_arguments
+class MLPClassifier(OnKernels, neural_network.MLPClassifier):  # type: ignore[misc]
+    """`sklearn.neural_network.MLPClassifier`, with its arguments and attributes, and two more.
+
+    Args:
+        batchnorm: "before" the activation, "after" it, or None. The fitted `batchnorm_` holds its
+            arrays. Before the activation, a hidden layer's intercept is BatchNorm's beta.
+        dropout: The share of each hidden layer's outputs that a training step drops.
+    """
+
+    _metric = staticmethod(metrics.accuracy_score)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MLPClassifier":
+        """Trains until the stopping rule or `max_iter`."""
+        self._declared: Any = None
+        self._train(X, y, sample_weight, incremental=False)
+        return self
+
+    @available_if(_is_stochastic)  # type: ignore[untyped-decorator]
+    def partial_fit(
+        self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None
+    ) -> "MLPClassifier":
+        """Trains for one epoch. The first call needs `classes`."""
+        if not hasattr(self, "coefs_"):
+            if classes is None:
+                raise ValueError("classes must be passed on the first call to partial_fit.")
+        elif classes is not None and not np.array_equal(unique_labels(classes), self.classes_):
+            raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}")
+        self._declared = self.classes_ if classes is None else classes
+        self._train(X, y, sample_weight, incremental=True)
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """The likeliest labels."""
+        return self._predict_checked(self._checked(X))
+
+    def predict_proba(self, X: Any) -> Array:
+        """A column of probabilities for each of `classes_`."""
+        X = self._checked(X)
+        chances = prediction.means(self._network_for(X), X, None)
+        return np.hstack([1 - chances, chances]) if self.n_outputs_ == 1 else chances
+
+    def _predict_checked(self, X: Matrix) -> Any:
+        network = self._network_for(X)
+        if self.out_activation_ == "softmax":
+            return self.classes_[prediction.likeliest(network, X, None)]
+        chosen = prediction.means(network, X, None) > 0.5
+        if self.n_outputs_ == 1:
+            return np.where(chosen[:, 0], self.classes_[-1:], self.classes_[:1])
+        return self._label_binarizer.inverse_transform(chosen.astype(int))
+
+    def _encode(self, y: Any, first: bool, dtype: np.dtype[Any]) -> Array:
+        given, y = y, _flattened(y)
+        if first:
+            declared = self._declared is not None and type_of_target(y) != "multilabel-indicator"
+            source = self._declared if declared else given if y.ndim == 2 else y
+            self._label_binarizer = LabelBinarizer().fit(source)
+            self.classes_, kind = self._label_binarizer.classes_, self._label_binarizer.y_type_
+            self.out_activation_ = "softmax" if kind == "multiclass" else "logistic"
+            self.n_outputs_ = 1 if kind == "binary" else len(self.classes_)
+        if not first or self._declared is not None:
+            present, known = set(unique_labels(y)), set(self.classes_)
+            if not present <= known or (self._declared is None and present != known):
+                raise ValueError(
+                    f"y has the classes {unique_labels(y)}, but warm_start needs the same as "
+                    f"classes_, and partial_fit some of them: {self.classes_}"
+                )
+        if self.out_activation_ == "softmax":
+            return np.asarray(np.searchsorted(self.classes_, y), np.int64)
+        return np.array(self._label_binarizer.transform(y), dtype, order="C")
+
+
+@_with_our_arguments
+class MLPRegressor(OnKernels, neural_network.MLPRegressor):  # type: ignore[misc]
+    """`sklearn.neural_network.MLPRegressor`, with `batchnorm` and `dropout` as in `MLPClassifier`."""
+
+    _metric = staticmethod(metrics.r2_score)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MLPRegressor":
+        """Trains until the stopping rule or `max_iter`."""
+        self._train(X, y, sample_weight, incremental=False)
+        return self
+
+    @available_if(_is_stochastic)  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MLPRegressor":
+        """Trains for one epoch."""
+        self._train(X, y, sample_weight, incremental=True)
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """The predicted values: a vector for one target."""
+        return self._predict_checked(self._checked(X))
+
+    def _predict_checked(self, X: Matrix) -> Array:
+        values = prediction.means(self._network_for(X), X, None)
+        return values[:, 0] if values.shape[1] == 1 else values
+
+    def _encode(self, y: Any, first: bool, dtype: np.dtype[Any]) -> Array:
+        values = encode_values(_flattened(y), self.loss, dtype)
+        if first:
+            self.out_activation_ = "exp" if self.loss == "poisson" else "identity"
+            self.n_outputs_ = values.shape[1]
+        if values.shape[1] != self.n_outputs_:
+            raise ValueError(f"y has {values.shape[1]} targets, but had {self.n_outputs_} before")
+        return values

@@ -1,0 +1,170 @@
+import pickle
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+import threadpoolctl
+from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn import neural_network
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import fastdl
+from fastdl import sklearn as ours
+from tests.checks import assert_same_bits
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+RNG = np.random.default_rng(0)
+X, WEIGHTS = RNG.normal(size=(230, 6)), RNG.random(230)
+TARGETS = {
+    "multiclass": ("MLPClassifier", np.array(list("abc"))[X[:, :3].argmax(1)], {}),
+    "binary": ("MLPClassifier", np.where(X[:, 0] > X[:, 1], 7, -2), {}),
+    "multilabel": ("MLPClassifier", (X[:, :3] > 0).astype(int), {}),
+    "one target": ("MLPRegressor", X[:, 0] * X[:, 1], {}),
+    "two targets": ("MLPRegressor", X[:, :2] ** 2, {}),
+    "poisson": ("MLPRegressor", RNG.poisson(np.exp(X[:, 0])), {"loss": "poisson"}),
+}
+every_target = pytest.mark.parametrize(("kind", "y", "needed"), TARGETS.values(), ids=TARGETS)
+
+
+def twins(kind, **settings):
+    settings = {"hidden_layer_sizes": (7, 5), "max_iter": 25, "random_state": 0} | settings
+    return [getattr(module, kind)(**settings) for module in (ours, neural_network)]
+
+
+def assert_alike(actual, expected, X, tolerance=1e-9):
+    for name, value in vars(expected).items():
+        if name.endswith("_") and name not in ("coefs_", "intercepts_"):
+            is_float = np.asarray(value).dtype.kind == "f"
+            wanted = pytest.approx(value, rel=tolerance) if is_float else value
+            assert np.all(getattr(actual, name) == wanted), name
+    for pair in zip(
+        actual.coefs_ + actual.intercepts_, expected.coefs_ + expected.intercepts_, strict=True
+    ):
+        assert_allclose(*pair, atol=tolerance, strict=True)
+    method = "predict_proba" if hasattr(expected, "classes_") else "predict"
+    assert_allclose(
+        getattr(actual, method)(X), getattr(expected, method)(X), 10 * tolerance, strict=True
+    )
+    if method == "predict_proba":
+        assert_same_bits(actual.predict(X), expected.predict(X))
+
+
+@every_target
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"activation": "tanh", "alpha": 1, "batch_size": 32, "tol": 0.05, "n_iter_no_change": 2},
+        {"activation": "logistic", "early_stopping": True, "learning_rate_init": 0.05},
+        {
+            "solver": "sgd",
+            "learning_rate": "invscaling",
+            "shuffle": False,
+            "activation": "identity",
+        },
+        {"solver": "sgd", "learning_rate": "adaptive", "tol": 1, "n_iter_no_change": 1},
+        {"solver": "sgd", "nesterovs_momentum": False, "momentum": 0.5},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+def test_one_random_state_gives_scikit_learns_run(kind, y, needed, settings, weights):
+    assert_alike(*(each.fit(X, y, weights) for each in twins(kind, **settings, **needed)), X)
+
+
+@pytest.mark.parametrize("target", ["multiclass", "binary", "one target"])
+def test_lbfgs_follows_scikit_learns(target):
+    kind, y, _ = TARGETS[target]
+    pair = twins(kind, solver="lbfgs", max_iter=10, activation="tanh", alpha=0.5)
+    assert_alike(*(each.fit(X, y, WEIGHTS) for each in pair), X, 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("container", "tolerance"),
+    [
+        (np.float32, 1e-4),
+        (sparse.csc_matrix, 1e-9),
+        (lambda X: pd.DataFrame(X, columns=list("uvwxyz")), 1e-9),
+    ],
+    ids=["float32", "sparse", "DataFrame"],
+)
+def test_containers(container, tolerance):
+    pair = twins("MLPClassifier")
+    assert_alike(
+        *(each.fit(container(X), TARGETS["multiclass"][1]) for each in pair),
+        container(X),
+        tolerance,
+    )
+
+
+@every_target
+def test_partial_fit_warm_start_and_assigned_coefs(kind, y, needed):
+    pair = twins(kind, **needed)
+    classes = (
+        {"classes": np.unique(y) if y.ndim == 1 else range(3)} if kind == "MLPClassifier" else {}
+    )
+    for each in pair:
+        each.partial_fit(X[:2], y[:2], **classes).partial_fit(X, y)
+        each.coefs_ = [np.asfortranarray(W / 2) for W in each.coefs_]
+        each.intercepts_[0][:] = 1
+        each.partial_fit(X, y).set_params(warm_start=True).fit(X, y)
+    assert_alike(*pair, X)
+
+
+@pytest.mark.parametrize("batchnorm", ["before", "after"])
+def test_a_copy_goes_on_bit_for_bit(batchnorm, tmp_path):
+    y, original = (
+        TARGETS["one target"][1],
+        ours.MLPRegressor(batchnorm=batchnorm, dropout=0.1, random_state=0),
+    )
+    joblib.dump(original.partial_fit(X, y), tmp_path / "model")
+    copies = [pickle.loads(pickle.dumps(original)), joblib.load(tmp_path / "model", mmap_mode="r")]
+    assert_same_bits(copies[1].predict(X), original.predict(X))
+    expected = original.partial_fit(X, y).predict(X)
+    assert_same_bits([each.partial_fit(X, y).predict(X) for each in copies], [expected] * 2)
+
+
+@pytest.mark.parametrize("kind", ["MLPClassifier", "MLPRegressor"])
+def test_the_arguments_are_scikit_learns_and_two_more(kind):
+    expected = getattr(neural_network, kind)().get_params() | {"batchnorm": None, "dropout": 0.0}
+    assert clone(getattr(ours, kind)()).get_params() == expected
+
+
+def test_a_parallel_grid_search_over_a_pipeline():
+    pipeline = make_pipeline(
+        StandardScaler(), ours.MLPClassifier(16, learning_rate_init=0.02, random_state=0)
+    )
+    grid = {"mlpclassifier__batchnorm": [None, "before"], "mlpclassifier__dropout": [0, 0.1]}
+    search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2).fit(X, TARGETS["binary"][1])
+    assert search.cv_results_["mean_test_score"].min() > 0.9
+
+
+def test_threadpoolctl_reaches_the_pool():
+    fastdl.set_num_threads(3)
+    with threadpoolctl.threadpool_limits(1):
+        assert fastdl.get_num_threads() == 1
+    assert fastdl.get_num_threads() == 3
+
+
+def test_divergence_is_not_blamed_on_the_input():
+    with pytest.raises(ValueError, match="diverged at step"):
+        ours.MLPRegressor(solver="sgd", learning_rate_init=1e6).fit(X, X[:, 0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@parametrize_with_checks(
+    [
+        ours.MLPClassifier(max_iter=100),
+        ours.MLPRegressor(max_iter=100),
+        ours.MLPClassifier(20, solver="lbfgs", alpha=1),
+    ]
+)
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
