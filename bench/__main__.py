@@ -30,7 +30,7 @@ def time_library(library: str, pattern: str) -> dict[tuple[str, str], float]:
         run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
         if run.returncode:
             raise SystemExit(run.stdout + run.stderr)
-        entries = json.loads(results.read_text() or "{}").get("benchmarks", [])
+        entries = json.loads(results.read_text())["benchmarks"] if results.exists() else []
     best: dict[tuple[str, str], float] = {}
     for entry in entries:
         key, seconds = (

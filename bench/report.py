@@ -14,7 +14,7 @@ Row = dict[str, float]
 
 PACKAGES = ["numpy", "torch", "deepspeed", "jax", "optax", "numba", "scikit-learn"]
 # Shown, but not peers: what a user would write by hand, and the limit.
-YARDSTICKS = ("Numba", "bare loop")
+YARDSTICKS = ("Numba", "bare loop", "NumPy, products")
 
 
 def setting(passes: int) -> str:

@@ -145,6 +145,27 @@ def shuffle_workloads() -> list[Workload]:
     ]
 
 
+def training_workloads() -> list[Workload]:
+    """Epochs of 60,000 rows of 784 features, the size of Fashion-MNIST, and of a small table."""
+    core = [((100, 100, 100), 60), ((256, 256), 128), ((1000, 1000), 128)]
+    specs: list[dict[str, Any]] = [{"hidden": hidden, "batch": batch} for hidden, batch in core]
+    specs += [
+        {"hidden": (512, 128), "batch": 1000, "shape": (30_000, 300)},
+        {"hidden": (32, 32), "batch": 32, "shape": (5000, 20)},
+        {"hidden": (200,), "batch": 200, "shape": (20_000, 100), "dtype": "float64"},
+    ]
+    rows = []
+    for k, spec in enumerate(specs):
+        spec.setdefault("shape", (60_000, 784))
+        widths = "-".join(map(str, [spec["shape"][1], *spec["hidden"], 10]))
+        name = f"{widths}, batch {spec['batch']}" + ", float64" * ("dtype" in spec)
+        rows.append(Workload("training", "Training", name, spec, k < len(core)))
+    for count in (1, 10_000):
+        spec = {"hidden": (256, 256), "batch": 128, "shape": (1000, 784), "predict": count}
+        rows.append(Workload("training", "Prediction", f"784-256-256-10, {count:,} rows", spec))
+    return rows
+
+
 def loop_workloads() -> list[Workload]:
     """Each alternates a matrix product with a kernel from the tables above."""
     kernels = [
@@ -162,8 +183,11 @@ def loop_workloads() -> list[Workload]:
     ]
 
 
-WORKLOADS = {
-    workload.id: workload
-    for table in (optimizer_workloads, batchnorm_workloads, shuffle_workloads, loop_workloads)
-    for workload in table()
-}
+TABLES = (
+    optimizer_workloads,
+    batchnorm_workloads,
+    shuffle_workloads,
+    training_workloads,
+    loop_workloads,
+)
+WORKLOADS = {workload.id: workload for table in TABLES for workload in table()}
