@@ -33,6 +33,7 @@ FLAGS += ["-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
 
 # The one module that links the pool and the loops; the others reach them through it.
 RUNTIME = "fastdl._kernels.runtime"
+RUNTIME_SOURCES = ["src_c/dispatch.c", "src_c/pool.c", "src_c/team.c"]
 
 
 class BuildWithLoops(build_ext):
@@ -67,14 +68,14 @@ def extension(source: Path) -> Extension:
     owns_runtime = name == RUNTIME
     return Extension(
         name,
-        [str(source), *(["src_c/pool.c", "src_c/dispatch.c"] if owns_runtime else [])],
+        [str(source), *(RUNTIME_SOURCES if owns_runtime else [])],
         depends=sorted(map(str, Path("src_c").glob("*" if owns_runtime else "*.h"))),
         include_dirs=["src_c", np.get_include()],
         define_macros=[
             ("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_23_API_VERSION"),
         ],
-        libraries=["m"],
+        libraries=["m", "dl"] if owns_runtime else ["m"],
         extra_compile_args=FLAGS,
         extra_link_args=["-pthread"],
     )

@@ -308,11 +308,14 @@ static void run_alone(request wanted) {
         wanted.task(wanted.context, wanted.backwards ? wanted.chunks - 1 - i : i);
 }
 
+int fdl_useful_threads(int available, size_t chunks, size_t bytes) {
+    size_t shares = bytes / SHARE_BYTES < chunks ? bytes / SHARE_BYTES : chunks;
+    return shares < (size_t)available ? (int)shares : available;
+}
+
 void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t bytes, bool backwards) {
     const request wanted = {task, context, chunks, backwards};
-    size_t width = (size_t)fdl_get_threads();
-    width = width < chunks ? width : chunks;
-    width = width < bytes / SHARE_BYTES ? width : bytes / SHARE_BYTES;
+    int width = fdl_useful_threads(fdl_get_threads(), chunks, bytes);
     if (width < 2 || chunks > UINT32_MAX || atomic_load(&pool.taken) ||
         atomic_exchange(&pool.taken, true)) {
         run_alone(wanted);
@@ -321,7 +324,7 @@ void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t bytes, boo
     int64_t start = now_ns();
     bool in_a_burst = start - pool.last_end < SPIN_NS / 2;
     if (start >= pool.alone_until && (bytes >= WAKE_BYTES || in_a_burst))
-        share(wanted, (int)width, start);
+        share(wanted, width, start);
     else
         run_alone(wanted);
     pool.last_end = now_ns();

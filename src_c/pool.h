@@ -15,6 +15,9 @@ typedef void (*fdl_task)(void *context, size_t chunk);
  * its cache still holds. Any thread may call this at any time, a task included. */
 void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t bytes, bool backwards);
 
+/* How many of the available threads a job has enough work for. */
+int fdl_useful_threads(int available, size_t chunks, size_t bytes);
+
 /* The most threads on one job, the caller included, held to 1 to FDL_MAX_THREADS. Exported for
  * threadpoolctl, which finds libraries by their symbols. */
 __attribute__((visibility("default"))) void fdl_set_threads(int count);

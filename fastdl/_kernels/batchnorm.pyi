@@ -9,6 +9,7 @@ class Saved:
     def var(self) -> Array: ...
     @property
     def count(self) -> int: ...
+    def _with_x(self, x: Array | None) -> Saved: ...
 
 def forward(
     x: ArrayLike,
@@ -44,5 +45,11 @@ def inference(
 ) -> Array: ...
 def moments(x: ArrayLike, axis: int) -> tuple[Array, int]: ...
 def accumulate(
-    saved: Saved, means: Array, variances: Array, keep: float, take: float, unbiased: bool
+    saved: Saved,
+    means: Array,
+    variances: Array,
+    keep: float,
+    take: float,
+    unbiased: bool,
+    check: bool = True,
 ) -> None: ...

@@ -198,6 +198,16 @@ cdef class Saved:
         """The biased variance that was used, per feature, in float64."""
         return self.row(VAR)
 
+    def _with_x(self, x):
+        """A copy that refers to an equal x, or to None so as not to keep it alive meanwhile."""
+        cdef Saved other = Saved.__new__(Saved)
+        other.table, other.axis, other.count, other.eps = self.table, self.axis, self.count, self.eps
+        other.relu, other.frozen = self.relu, self.frozen
+        other.gamma_form, other.beta_form = self.gamma_form, self.beta_form
+        if x is not None:
+            other.x = view_of(real_array(x, "x"))
+        return other
+
     cdef ndarray row(self, int index):
         cdef ndarray values = self.table[index]
         cnp.PyArray_CLEARFLAGS(values, cnp.NPY_ARRAY_WRITEABLE)  # Backward reads them.
@@ -275,6 +285,7 @@ def backward(dy, saved, out, dgamma=None, dbeta=None):
     cdef ndarray upstream = real_array(dy, "dy")
     check_shape(upstream, "dy", kept.x, "x")
     cdef Call call = begin(kept.x, kept.axis, kept.eps, kept.relu)
+    check_packed(kept.table, "saved", cnp.NPY_FLOAT64, TABLE_ROWS, call.job.features, False)
     call.read_out(out)
     if out is not None:
         check_apart(call.out, "out", kept.x, "x")
@@ -311,7 +322,9 @@ def moments(x, axis):
     return saved.table[:GAMMA].copy(), saved.count
 
 
-def accumulate(Saved saved not None, means, variances, double keep, double take, bint unbiased):
+def accumulate(
+    Saved saved not None, means, variances, double keep, double take, bint unbiased, bint check=True
+):
     """running = keep * running + take * batch, for both statistics or for neither."""
     cdef ndarray mean_array = writable_floats(means, "the running mean")
     cdef ndarray var_array = writable_floats(variances, "the running variance")
@@ -325,13 +338,13 @@ def accumulate(Saved saved not None, means, variances, double keep, double take,
     running[0], running[1] = vector_of(mean_array, features), vector_of(var_array, features)
     if unbiased and saved.count > 1:
         takes[1] *= saved.count / (saved.count - 1.0)
-    for writing in range(2):
+    for writing in range(0 if check else 1, 2):
         for row in range(2):  # MEAN, then VAR.
             limit = FLT_MAX if running[row].precision == FDL_FLOAT32 else DBL_MAX
             for k in range(features):
                 value = keep * value_at(running[row], k) + takes[row] * batch[row * features + k]
                 address = running[row].data + k * running[row].stride
-                if not fabs(value) <= limit:
+                if not writing and not fabs(value) <= limit:
                     raise FloatingPointError(
                         f"feature {k} has mean {batch[k]:.3g} and variance "
                         f"{batch[features + k]:.3g} in this batch, which would not leave its "

@@ -1,0 +1,47 @@
+"""PyTorch's memory and threads, as the kernels take them."""
+
+import os
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from fastdl._kernels.runtime import Team
+from fastdl._kernels.tensors import view
+from fastdl._types import Array
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # A subclass may not mean what its memory says.
+FLOATS = (torch.float32, torch.float64)
+
+# PyTorch's threads spin between its operations, so ours would get no core.
+team = Team(os.fsencode(torch._C.__file__), torch.get_num_threads)
+
+
+def is_traced() -> bool:
+    """Whether PyTorch is recording or transforming operations, which would miss the kernels."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether the tensor is float32 or float64 values in this process's memory, and no more."""
+    return bool(
+        type(tensor) in PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.dtype in FLOATS
+        and tensor.layout is torch.strided
+        and not tensor.is_neg()
+    )
+
+
+def array_of(tensor: Any) -> Array:
+    """For use within one call: a tensor's storage can be swapped at any time after it."""
+    return view(to_dlpack(tensor))
+
+
+def optional_array(tensor: Any) -> Array | None:
+    return None if tensor is None else array_of(tensor)
