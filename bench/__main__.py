@@ -14,7 +14,7 @@ from bench import report
 
 ROOT = Path(__file__).parent.parent
 LATEST = ROOT / "bench" / "results" / "latest.json"
-PEERS = ["PyTorch", "DeepSpeed", "JAX", "Numba", "scikit-learn", "bare loop"]
+PEERS = ["fastdl.torch", "PyTorch", "DeepSpeed", "JAX", "Numba", "scikit-learn", "bare loop"]
 
 
 def time_library(library: str, pattern: str) -> dict[tuple[str, str], float]:

@@ -29,6 +29,10 @@ def setting(passes: int) -> str:
     )
 
 
+def our_time(row: Row) -> float:
+    return row.get("fastdl") or row["fastdl.torch"]
+
+
 def fastest_peer(row: Row) -> float | None:
     times = [t for name, t in row.items() if not name.startswith(("fastdl", *YARDSTICKS))]
     return min(times, default=None)
@@ -36,14 +40,14 @@ def fastest_peer(row: Row) -> float | None:
 
 def speedup(row: Row) -> float | None:
     peer = fastest_peer(row)
-    return peer and peer / row["fastdl"]
+    return peer and peer / our_time(row)
 
 
 def verdict(row: Row) -> str:
     """The goal is twice the fastest peer, or else ahead of all at 85% of the bare loop's speed."""
-    ratio, ours = speedup(row), row["fastdl"]
-    if ratio is None or "bare loop" not in row:
+    if (ratio := speedup(row)) is None or "bare loop" not in row:
         return ""
+    ours = row["fastdl"]
     if ratio < 1:
         return "**behind**"
     met = "2x" if ratio >= 2 else "memory" if row["bare loop"] / ours >= 0.85 else "**missed**"
@@ -83,22 +87,33 @@ def by_operation(times: Times) -> dict[str, dict[str, tuple[Workload, Row]]]:
     return grouped
 
 
-def means(times: Times) -> dict[str, tuple[float, float]]:
-    """By operation, the core rows' geometric mean speedup over the fastest peer and over NumPy."""
-    found = {}
-    for operation, entries in by_operation(times).items():
-        rows = [row for workload, row in entries.values() if workload.core and "NumPy" in row]
-        if rows:
-            found[operation] = (
-                statistics.geometric_mean(filter(None, map(speedup, rows))),
-                statistics.geometric_mean(row["NumPy"] / row["fastdl"] for row in rows),
-            )
-    return found
+def core_rows(times: Times) -> dict[str, list[Row]]:
+    """The rows of each operation that has peers, from which its means are taken."""
+    found = {
+        operation: [row for workload, row in entries.values() if workload.core and speedup(row)]
+        for operation, entries in by_operation(times).items()
+    }
+    return {operation: rows for operation, rows in found.items() if rows}
+
+
+def mean_speedup(rows: list[Row], peer: str | None = None) -> float | None:
+    """The geometric mean, over one peer or over the fastest of each row."""
+    if peer is None:
+        return statistics.geometric_mean(filter(None, map(speedup, rows)))
+    if not all(peer in row for row in rows):
+        return None
+    return statistics.geometric_mean(row[peer] / our_time(row) for row in rows)
 
 
 def summary(times: Times) -> str:
-    rows = ([name, *(f"{r:.1f}x" for r in ratios)] for name, ratios in means(times).items())
-    return table(["geometric mean", "over the fastest peer", "over plain NumPy"], rows)
+    peers = [None, "NumPy", "PyTorch", "JAX", "scikit-learn"]
+    return table(
+        ["geometric mean speedup over", *(peer or "the fastest peer" for peer in peers)],
+        (
+            [operation, *(times_faster(mean_speedup(rows, peer)) for peer in peers)]
+            for operation, rows in core_rows(times).items()
+        ),
+    )
 
 
 def kernel_table(entries: dict[str, tuple[Workload, Row]]) -> str:
@@ -131,6 +146,6 @@ def everything(times: Times) -> str:
         f"### {operation}\n\n{(loop_table if operation == 'Real loop' else kernel_table)(entries)}"
         for operation, entries in by_operation(times).items()
     ]
-    if means(times):
+    if core_rows(times):
         sections.append(f"### Summary\n\n{summary(times)}")
     return "\n\n".join(sections)

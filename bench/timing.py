@@ -53,6 +53,10 @@ def test_speed(benchmark: Any, workload: str, contender: str, way: int) -> None:
     ways = contenders(work.topic)[contender](work)
     if (call := next(itertools.islice(ways, way, None), None)) is None:
         pytest.skip(f"{contender} has no such way to do this")
+    if setup := getattr(call, "untimed_setup", None):
+        seconds = warm_up(lambda: (setup(), call()))
+        benchmark.pedantic(call, setup=setup, rounds=max(9, round(SECONDS / seconds)))
+        return
     seconds = warm_up(call)
     iterations = max(1, round(ROUND_SECONDS / seconds))
     rounds = max(3, round(SECONDS / seconds / iterations))

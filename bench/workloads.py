@@ -162,7 +162,23 @@ def training_workloads() -> list[Workload]:
         rows.append(Workload("training", "Training", name, spec, k < len(core)))
     for count in (1, 10_000):
         spec = {"hidden": (256, 256), "batch": 128, "shape": (1000, 784), "predict": count}
-        rows.append(Workload("training", "Prediction", f"784-256-256-10, {count:,} rows", spec))
+        rows.append(Workload("training", "Prediction", f"784-256-256-10, batch {count:,}", spec))
+    return rows
+
+
+def pytorch_workloads() -> list[Workload]:
+    rows = []
+    for kind in ("Adam", "SGD", "RMSprop"):
+        for model in ("MLP", "ResNet-18", "transformer"):
+            spec: dict[str, Any] = {"optimizer": kind, "model": model}
+            rows.append(Workload("in_pytorch", f"PyTorch {kind}.step", model, spec))
+            if kind == "Adam":
+                rows.append(Workload("in_pytorch", "PyTorch whole step", model, spec))
+    for channels, side in [(64, 112), (64, 56), (128, 28), (256, 14), (512, 7)]:
+        for last in (False, True):
+            spec = {"shape": (32, channels, side, side), "channels_last": last}
+            name = f"32x{channels}x{side}x{side}" + ", channels last" * last
+            rows.append(Workload("in_pytorch", "PyTorch BatchNorm2d, both passes", name, spec))
     return rows
 
 
@@ -188,6 +204,7 @@ TABLES = (
     batchnorm_workloads,
     shuffle_workloads,
     training_workloads,
+    pytorch_workloads,
     loop_workloads,
 )
 WORKLOADS = {workload.id: workload for table in TABLES for workload in table()}

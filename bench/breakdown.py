@@ -1,0 +1,66 @@
+"""Where an epoch of `MLP.fit` spends its time: `python -m bench.breakdown`."""
+
+import collections
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from bench import training
+from bench.report import table
+from bench.workloads import WORKLOADS, Workload
+from fastdl import Adam
+from fastdl._kernels import batchnorm, dense, gather, product
+from fastdl.mlp import tape
+
+EPOCHS = 3
+PARTS = ["products", "optimizer", "BatchNorm", "activations and loss", "gathering"]
+
+
+def shares(workload: Workload) -> list[float]:
+    spent: dict[str, float] = collections.defaultdict(float)
+
+    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments)
+            spent[part] += time.perf_counter() - start
+            return result
+
+        return call
+
+    def all_timed(part: str, module: Any) -> Any:
+        return SimpleNamespace(
+            **{k: timed(part, f) for k, f in vars(module).items() if callable(f)}
+        )
+
+    epoch = next(training.ours(workload))
+    epoch()
+    with (
+        mock.patch.object(Adam, "_step_with_l2", timed("optimizer", Adam._step_with_l2)),
+        mock.patch.multiple(
+            tape,
+            multiply=timed("products", product.multiply),
+            batchnorm=all_timed("BatchNorm", batchnorm),
+            dense=all_timed("activations and loss", dense),
+            gather=all_timed("gathering", gather),
+        ),
+    ):
+        for _ in range(EPOCHS):
+            timed("all", epoch)()
+    found = [spent[part] / spent["all"] for part in PARTS]
+    return [*found, 1 - sum(found), spent["all"] / EPOCHS]
+
+
+def breakdown() -> str:
+    rows = []
+    for workload in WORKLOADS.values():
+        if workload.operation == "Training" and workload.core:
+            *parts, seconds = shares(workload)
+            rows.append([workload.name, f"{seconds:.3f}", *(f"{part:.1%}" for part in parts)])
+    return table(["share of an epoch", "seconds", *PARTS, "the rest"], rows)
+
+
+if __name__ == "__main__":
+    print(breakdown())
