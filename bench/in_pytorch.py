@@ -87,11 +87,10 @@ def batchnorm(workload: Workload, ours: bool) -> Calls:
     kernel, inputs = torch.randn(shape[1], shape[1], 1, 1), []
 
     def convolve() -> None:
-        layer.zero_grad()
         inputs[:] = [torch.nn.functional.conv2d(source, kernel).requires_grad_()]
 
     def both_passes() -> None:
-        layer(inputs[0]).backward(dy)
+        torch.autograd.grad(layer(inputs[0]), [*inputs, layer.weight, layer.bias], dy)
 
     vars(both_passes)["untimed_setup"] = convolve
     yield both_passes

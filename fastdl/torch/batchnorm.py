@@ -9,6 +9,8 @@ from fastdl._kernels import batchnorm as kernels
 from fastdl.torch.bridge import array_of, is_plain, is_traced, optional_array, team
 
 Model = TypeVar("Model")
+# Below this, crossing from PyTorch to the kernels and back costs more than they save.
+MIN_VALUES = 1 << 16
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -42,13 +44,15 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
 
 class _OnKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
     def forward(self, input: Any) -> Any:
-        weight, bias, mean, var = tensors = (
+        if is_traced() or not is_plain(input) or input.numel() < MIN_VALUES:
+            return super().forward(input)
+        tensors = weight, bias, mean, _ = (
             self.weight,
             self.bias,
             self.running_mean,
             self.running_var,
         )
-        if is_traced() or not _suits_the_kernels(input, tensors):
+        if not _suits_the_kernels(input, tensors):
             return super().forward(input)
         self._check_input_dim(input)
         frozen = not self.training and mean is not None
@@ -61,6 +65,8 @@ class _OnKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
             return super().forward(input)
         if self.training and self.track_running_stats:
             self._track(saved, *running)
+        if not torch.is_grad_enabled():
+            return torch.from_numpy(y)
         return _Normalize.apply(input, weight, bias, (y, saved, self.eps, frozen))
 
     def _track(self, saved: kernels.Saved, mean: Any, var: Any) -> None:
@@ -76,9 +82,7 @@ class _OnKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
 def _suits_the_kernels(x: Any, tensors: tuple[Any, ...]) -> bool:
     # For other layouts, PyTorch's output has an order of its own, which a later view relies on.
     return (
-        is_plain(x)
-        and x.numel() > 0
-        and (
+        (
             x.is_contiguous()
             or (
                 x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])

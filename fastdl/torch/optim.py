@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.dlpack import to_dlpack
 
 from fastdl._kernels.rules import AdamRule, RmspropRule, Rule, SgdRule
@@ -23,8 +24,23 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, *args: Any, **kwargs: Any) -> Any:
         """Updates the parameters that have gradients, and returns the closure's loss if given."""
+        # PyTorch's wrapper for hooks and the profiler takes a fifth of a small model's step.
+        observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+        if not observed or type(self).step is not _OnKernels.step:  # A subclass's is wrapped.
+            return self._step(*args, **kwargs)
+        return self.profile_hook_step(_OnKernels._step)(self, *args, **kwargs)
+
+    vars(step)["hooked"] = True  # Tells PyTorch not to wrap it.
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         if is_traced() or self.defaults["differentiable"] or hasattr(self, "found_inf"):
             return self._pytorchs_step(self.param_groups, closure)
         loss = None

@@ -12,6 +12,11 @@ import fastdl.torch
 LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+@pytest.fixture(autouse=True)
+def _kernels_at_any_size(monkeypatch):
+    monkeypatch.setattr("fastdl.torch.batchnorm.MIN_VALUES", 1)
+
+
 def twins(ndim=4, dtype=torch.float64, **options):
     torch.manual_seed(0)
     theirs = getattr(nn, f"BatchNorm{max(ndim - 2, 1)}d")(6, dtype=dtype, **options)
@@ -136,3 +141,10 @@ def test_pytorchs_threads_do_not_change_a_bit():
         torch.set_num_threads(count)
         results.append(both_passes(twins(dtype=torch.float32)[0], x))
     assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_without_autograd(training):
+    x, pair = torch.randn(4, 6, 3, 5, dtype=torch.float64), twins()
+    with torch.inference_mode():
+        assert_close(*([layer.train(training)(x), layer.state_dict()] for layer in pair))

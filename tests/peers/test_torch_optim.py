@@ -201,3 +201,17 @@ def test_a_differentiable_step():
     param.grad = start * 3
     fastdl.torch.SGD([param], lr=0.5, differentiable=True).step()
     assert torch.autograd.grad(param.sum(), start)[0].tolist() == [-0.5, -0.5]
+
+
+def test_a_subclass_runs_hooks_once_and_the_profiler_sees_a_step():
+    class Logged(fastdl.torch.SGD):
+        def step(self):
+            return super().step()
+
+    optimizer, calls = Logged(parameters()), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    train(optimizer, [0])
+    assert calls == ["before"]
+    with torch.autograd.profiler.profile() as profile:
+        train(twins("Adam")[0], [0])
+    assert "Optimizer.step#Adam.step" in [event.name for event in profile.function_events]
