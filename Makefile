@@ -6,7 +6,8 @@ export PATH := $(abspath $(BIN)):$(PATH)
 SOURCES := setup.py $(wildcard src_c/* fastdl/_kernels/*.pyx fastdl/_kernels/*.pxd)
 C_FILES := $(wildcard src_c/* bench/*.c tests/*/*.c)
 
-.PHONY: demo build test test-peers test-pool lint format bench bench-peers bench-docs clean
+.PHONY: demo build lint format clean bench bench-peers bench-breadth bench-docs examples
+.PHONY: test test-peers test-pool test-sanitizers test-install test-versions test-emulated
 .SECONDARY:
 
 demo: build $(VENV)/has-demo
@@ -18,7 +19,7 @@ test: build $(VENV)/has-test
 	$(BIN)/python -m pytest -q
 
 test-peers: build $(VENV)/has-frameworks
-	$(BIN)/python -m pytest -q tests/peers
+	$(BIN)/python -m pytest -q tests/peers tests/test_docs.py
 
 # The thread pool under ThreadSanitizer.
 test-pool:
@@ -26,6 +27,19 @@ test-pool:
 	$(CC) -O1 -g -Wall -Wextra -fsanitize=thread -Isrc_c src_c/pool.c tests/runtime/pool_stress.c \
 		-pthread -lm -o build/pool_stress
 	build/pool_stress
+
+test-sanitizers: test-pool $(VENV)/has-build $(VENV)/has-test
+	tools/check_sanitizers.sh
+
+test-install: $(VENV)/has-packaging
+	tools/check_install.sh
+
+PYTHONS ?= python3.10 python3.11 python3.12 python3.13
+test-versions: $(VENV)/pyvenv.cfg
+	tools/check_versions.sh $(PYTHONS)
+
+test-emulated: build $(VENV)/has-test
+	tools/check_emulated.sh
 
 lint: $(VENV)/has-build $(VENV)/has-lint
 	$(BIN)/ruff check
@@ -48,6 +62,13 @@ bench-peers: build $(VENV)/has-peers
 bench-docs: build $(VENV)/has-peers
 	$(BIN)/python -m bench --peers --passes 3
 	$(BIN)/python -m bench --docs
+
+# Reproduces the figures of docs/examples.md.
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+examples: build $(VENV)/has-test
+	for name in fashion_accuracy batchnorm_paper optimizers initializers growing_batch by_hand; do \
+		$(BIN)/python examples/$$name.py $(FASHION_MNIST) --output docs/images || exit; done
+	rm docs/images/by_hand.npz
 
 clean:
 	rm -rf build dist *.egg-info fastdl/_kernels/*.so $(VENV)/built

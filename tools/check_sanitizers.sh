@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs the suite on a build with AddressSanitizer and UndefinedBehaviorSanitizer, and on one with
+# ThreadSanitizer. Needs GCC on Linux.
+source "$(dirname "$0")/common.sh"
+copy_checkout
+
+check() {
+    local flags="-fsanitize=$1 -fno-sanitize-recover=all" runtime=$2
+    shift 2
+    CC=gcc CFLAGS=$flags LDFLAGS=$flags "$python" setup.py -q build_ext --inplace --force
+    # Python is not built with the sanitizer, so its runtime and C++'s must be loaded first.
+    LD_PRELOAD="$(gcc -print-file-name="$runtime") $(gcc -print-file-name=libstdc++.so)" \
+        "$python" -m pytest -q --capture=sys -m "not huge and not measures_memory" "$@" | tail -n 20
+}
+
+# The interpreter keeps memory until it exits; the suite looks for leaks in its own way.
+ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
+    check address,undefined libasan.so
+# ThreadSanitizer can follow neither a BLAS's own barriers nor threads started after a fork.
+TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
+    check thread libtsan.so -k "not forked and not parallel_grid and not smallest_stack"
