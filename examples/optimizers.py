@@ -1,4 +1,4 @@
-"""Four optimizers on one network, and the costs of stochastic, mini-batch and full-batch descent."""
+"""Four optimizers on one network, and stochastic, mini-batch and full-batch descent."""
 
 import fashion
 

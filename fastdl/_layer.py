@@ -1,7 +1,7 @@
 """What layers share: settings that are checked, arrays that stay linked, and their state."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -19,8 +19,8 @@ class Linked:
         self._holder, self._key = holder, key
 
     def __get__(self, layer: object, owner: type | None = None) -> Array:
-        array: Array = self if layer is None else getattr(layer, self._holder)[self._key]
-        return array
+        array: Any = self if layer is None else getattr(layer, self._holder)[self._key]
+        return cast(Array, array)
 
     def __set__(self, layer: object, value: object) -> None:
         target = self.__get__(layer)

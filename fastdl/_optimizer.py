@@ -140,7 +140,7 @@ class Optimizer(Stepper):
             if is_partial_view(array):
                 raise TypeError(
                     f"{name} is a view of a tensor or of part of an array, which a copy of this "
-                    "optimizer would no longer update; use state_dict() and load_state_dict() instead"
+                    "optimizer would no longer update; use state_dict() and load_state_dict()"
                 )
         known = {"_slots", "_settings", *self._settings}
         others = {name: value for name, value in vars(self).items() if name not in known}

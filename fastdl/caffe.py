@@ -170,7 +170,7 @@ class Scale(Affine, _CaffeLayer):
         """Scales x, which must stay unchanged until `backward`. Both phases do the same."""
         self._saved.clear()
         # BatchNorm frozen at mean 0 and var + eps = 1 is just this.
-        zeros, beta = np.zeros(len(self.gamma)), self.beta if self.bias_term else None
+        zeros, beta = np.zeros_like(self.gamma), self.beta if self.bias_term else None
         y, saved = kernels.forward(x, self.gamma, beta, 1, 1, False, zeros, zeros, None)
         self._saved.append(saved)
         return y

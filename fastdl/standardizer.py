@@ -115,7 +115,9 @@ class Standardizer:
         return list(self._moments)
 
     def _divisor(self) -> Array:
-        return np.where(self.var == 0, 1.0, self.var)
+        # 0.1 beside 0.3 - 0.2 is a constant too, and dividing by its deviation would wreck it.
+        constant = np.sqrt(self.var) <= 2 * np.finfo(float).eps * abs(self.mean)
+        return np.where(constant, 1.0, self.var)
 
 
 def _pieces(X: Array, axis: int) -> list[Array]:

@@ -32,6 +32,11 @@ def assert_same_bits(actual, expected):
         assert actual == expected or (actual != actual and expected != expected)
 
 
+def exact_norm(values):
+    """A BLAS's dot product is not accurate enough to judge the last digits."""
+    return float(np.sqrt(np.sum(np.ravel(values).astype(np.longdouble) ** 2)))
+
+
 def peak_allocation(function):
     """The most bytes that Python and NumPy held during the call, beyond what they held before."""
     tracemalloc.start()

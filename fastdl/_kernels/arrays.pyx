@@ -45,7 +45,8 @@ cdef object numeric_frame(object value):
 
 cpdef ndarray real_array(object value, str name):
     """An array to read, of booleans, integers or floats."""
-    cdef ndarray array = any_array(value if cnp.PyArray_Check(value) else numeric_frame(value), name)
+    source = value if cnp.PyArray_Check(value) else numeric_frame(value)
+    cdef ndarray array = any_array(source, name)
     if cnp.PyArray_ISOBJECT(array):
         array = any_array(array.tolist(), name) if cnp.PyArray_SIZE(array) else array.astype(float)
     if cnp.PyArray_ISFLOAT(array) or cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array):

@@ -201,8 +201,8 @@ cdef class Saved:
     def _with_x(self, x):
         """A copy that refers to an equal x, or to None so as not to keep it alive meanwhile."""
         cdef Saved other = Saved.__new__(Saved)
-        other.table, other.axis, other.count, other.eps = self.table, self.axis, self.count, self.eps
-        other.relu, other.frozen = self.relu, self.frozen
+        other.table, other.axis, other.count = self.table, self.axis, self.count
+        other.eps, other.relu, other.frozen = self.eps, self.relu, self.frozen
         other.gamma_form, other.beta_form = self.gamma_form, self.beta_form
         if x is not None:
             other.x = view_of(real_array(x, "x"))

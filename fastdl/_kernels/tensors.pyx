@@ -37,7 +37,7 @@ cdef struct Exported:
 
 
 cpdef ndarray view(object capsule):
-    """The exported tensor as an array. Unlike `np.from_dlpack`, it takes a tenth of a microsecond."""
+    """The exported tensor as an array. `np.from_dlpack` refuses one that requires a gradient."""
     cdef const Exported* tensor = <const Exported*>PyCapsule_GetPointer(capsule, "dltensor")
     cdef cnp.npy_intp shape[MAX_DIMS]
     cdef cnp.npy_intp strides[MAX_DIMS]

@@ -20,8 +20,8 @@ class DivergenceError(FloatingPointError, ValueError):
 
 def diverged(step: int, sign: object) -> DivergenceError:
     return DivergenceError(
-        f"training diverged at step {step}: {sign}. Try a smaller learning rate, standardized "
-        "inputs and targets, BatchNorm, or clipping with max_grad_norm."
+        f"training diverged at step {step}: {sign}. Start again, or from a checkpoint, with a "
+        "smaller learning rate, standardized inputs and targets, BatchNorm, or max_grad_norm."
     )
 
 
@@ -36,11 +36,21 @@ class Descent:
         self.network, self.rows, self.dropout = network, X.shape[0], 0.0
         self.grads = {name: list(zeros_beside(group)) for name, group in network.params.items()}
         self._tapes: dict[tuple[int, float], Tape] = {}
+        self._weights = examples.weights
+        self._bound: list[Array] = []
         self._new_tape = partial(Tape, network, self.grads, examples, scaling, seed)
+
+    def begin_epoch(self, rows: Array) -> Array:
+        """Returns the rows to train on: those of weight 0 must stay out of BatchNorm."""
+        bound = [array for group in self.network.params.values() for array in group]
+        if list(map(id, bound)) != list(map(id, self._bound)):  # A callback has replaced one.
+            self._tapes, self._bound = {}, bound
+        weights = self._weights if self.network.normalizes else None
+        return rows if weights is None else rows[weights[rows] > 0]
 
     def batch_end(self, first: int, size: int, rows: int) -> int:
         """Where the batch from row `first` ends. BatchNorm cannot train on a lone last row."""
-        if not self.network.batchnorm:
+        if not self.network.normalizes:
             return min(first + size, rows)
         if size < 2 or rows < 2:
             raise ValueError("BatchNorm needs more than 1 sample in a batch; use batchnorm=None")

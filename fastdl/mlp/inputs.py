@@ -25,16 +25,26 @@ class Examples(NamedTuple):
     weights: Array | None
 
 
-def checked_matrix(X: object, columns: int | None = None) -> Matrix:
-    matrix: Matrix = X.tocsr() if gather.is_sparse(X) else real_array(X, "X")  # type: ignore[attr-defined]
+def column_names(X: Any) -> list[str] | None:
+    names = list(getattr(X, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def checked_matrix(
+    X: Any, name: str = "X", width: int | None = None, columns: list[str] | None = None
+) -> Matrix:
+    matrix: Matrix = X.tocsr() if gather.is_sparse(X) else real_array(X, name)
     if matrix.ndim != 2 or not matrix.shape[1]:
         raise ValueError(
-            f"X must have one row per example and one column per feature, not shape "
+            f"{name} must have one row per example and one column per feature, not shape "
             f"{matrix.shape}; use X.reshape(len(X), -1), or X[None] for a single example"
         )
-    if columns is not None and matrix.shape[1] != columns:
-        raise ValueError(f"X has {matrix.shape[1]} columns, but the network takes {columns}")
-    check_finite(matrix, "X")
+    if width is not None and matrix.shape[1] != width:
+        raise ValueError(f"{name} has {matrix.shape[1]} columns, but the network takes {width}")
+    for given, known in zip((columns and column_names(X)) or (), columns or (), strict=False):
+        if given != known:
+            raise ValueError(f"{name} has the column {given!r} where the first fit had {known!r}")
+    check_finite(matrix, name)
     return matrix
 
 
@@ -62,7 +72,7 @@ def checked_weights(sample_weight: object, rows: int, dtype: np.dtype[Any]) -> A
     if weights.shape != (rows,):
         raise ValueError(f"sample_weight has shape {weights.shape}, but X has {rows} rows")
     check_finite(weights, "sample_weight")
-    if weights.min() < 0 or not weights.any():
+    if weights.min(initial=0) < 0 or not weights.any():
         raise ValueError("sample_weight must have no weight below zero, and not be all zero")
     return weights
 

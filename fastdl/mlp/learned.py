@@ -12,7 +12,7 @@ from fastdl._kernels.tree import Tree
 from fastdl._state import check_keys, copy_for
 from fastdl._types import Array, State
 from fastdl.mlp.inputs import Scaling
-from fastdl.mlp.network import Arrays, Placement, fresh_normalization
+from fastdl.mlp.network import Arrays, Network, Placement, fresh_normalization
 from fastdl.optim import Optimizer
 
 
@@ -32,7 +32,9 @@ class Learned:
     def __init__(
         self,
         widths: Sequence[int],
+        activation: str,
         batchnorm: Placement,
+        loss: str,
         standardize: bool,
         dtype: np.dtype[Any],
         make_optimizer: Callable[[Arrays], Optimizer],
@@ -42,10 +44,17 @@ class Learned:
         normalization, self.statistics = fresh_normalization(weights, batchnorm)
         self.params = {"weights": weights, "biases": biases, **normalization}
         self.optimizer = make_optimizer(self.params)
+        if not isinstance(self.optimizer, Optimizer) or self.optimizer.params is not self.params:
+            raise TypeError(
+                "optimizer must return a fastdl optimizer of the very params it is given"
+            )
         self.scaling: Scaling = (np.zeros(widths[0]), np.ones(widths[0])) if standardize else None
+        self.network = Network(self.params, self.statistics, activation, batchnorm, loss)
+        self.dtype = dtype
         self.widths, self.progress = list(widths), Progress()
         self.classes: Array | None = None
         self.flat_targets = False
+        self.columns: list[str] | None = None
 
     def _arrays(self) -> State:
         return {**self.params, **self.statistics, "scaling": list(self.scaling or ())}
@@ -73,15 +82,17 @@ class Learned:
             if classes.dtype.hasobject
             else classes.copy(),
             "flat_targets": self.flat_targets,
+            "columns": self.columns and list(self.columns),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """For a new object: after an error, it is half loaded."""
-        check_keys(state, ["arrays", "optimizer", "progress", "classes", "flat_targets"])
+        check_keys(state, ["arrays", "optimizer", "progress", "classes", "flat_targets", "columns"])
         self.restore_arrays(state["arrays"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.progress = Progress(**state["progress"])
         self.flat_targets = flag(state["flat_targets"], "flat_targets")
+        self.columns = state["columns"] and list(state["columns"])
         if (classes := state["classes"]) is not None:
             self.classes = (
                 np.fromiter(classes, object) if isinstance(classes, list) else np.array(classes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -11,16 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastdl import schedules, storage
-from fastdl._kernels.permute import permutation
 from fastdl._kernels.scalars import integer
 from fastdl._state import check_keys, copy_for
-from fastdl.mlp import prediction, settings, targets
-from fastdl.mlp.descent import Descent
+from fastdl.mlp import data, prediction, settings, targets
 from fastdl.mlp.history import History
-from fastdl.mlp.inputs import Examples, checked_matrix, checked_weights
+from fastdl.mlp.inputs import checked_matrix, checked_weights, column_names
 from fastdl.mlp.learned import Learned
-from fastdl.mlp.network import Arrays, Network, Placement
-from fastdl.mlp.training import EarlyStopping, evaluate, run_epoch
+from fastdl.mlp.network import Arrays, Placement
+from fastdl.mlp.training import Fit
 from fastdl.optim import Optimizer
 from fastdl.standardizer import Standardizer
 
@@ -141,7 +138,7 @@ class MLP:
                 without `standardize` a SciPy sparse matrix.
             validation_data: `(X, y)` or `(X, y, sample_weight)`, evaluated after each epoch.
             early_stopping: Stops after this many epochs with no new least validation loss. The
-                network ends with the weights that had the least, whether it stops early or not.
+                network ends with the weights that had the least, however the fit ends.
             callback: Called with the network after each epoch. Returning True stops the fit.
             classes: All the labels, for a first fit whose y lacks some.
             progress: Whether to show a bar. By default it shows on a terminal.
@@ -149,8 +146,6 @@ class MLP:
         Raises:
             DivergenceError: The cost, a gradient or a weight is no longer finite.
         """
-        from tqdm import tqdm  # It would slow the import of fastdl.
-
         epochs = integer(epochs, "epochs", 0)
         patience = None if early_stopping is None else integer(early_stopping, "early_stopping", 1)
         if patience and validation_data is None:
@@ -160,23 +155,16 @@ class MLP:
         if not self._fitting.acquire(blocking=False):
             raise RuntimeError("this MLP is in use by another fit")
         try:
-            X = checked_matrix(X, self._learned and self._learned.widths[0])
-            learned = self._learned or self._start(X, y, classes)
-            examples = self._examples(learned, X, y, sample_weight)
-            validation = self._held_out(learned, *validation_data) if validation_data else None
-            network, rows = self._network(learned), X.shape[0]
-            descent = Descent(network, examples, learned.scaling, self.seed)
-            descent.batch_end(0, self._size_in(len(self.history.cost), rows), rows)
-            self._learned, stopping = learned, patience and EarlyStopping(learned, patience)
-            hidden = not progress if progress is not None else None
-            with tqdm(total=epochs * rows, unit="row", unit_scale=True, disable=hidden) as bar:
-                for _ in range(epochs):
-                    self._run_epoch(descent, validation, bar)
-                    tired = stopping and stopping.should_stop(self.history.validation_loss[-1])
-                    if (callback and callback(self)) or tired:
-                        break
-            if stopping:
-                stopping.restore_best()
+            columns, known = column_names(X), self._learned
+            X = data.matrix_for(known, X) if known else checked_matrix(X)
+            weights = checked_weights(sample_weight, X.shape[0], self.dtype)
+            learned = known or self._start(X, y, weights, classes, columns)
+            examples, validation = data.examples_for(learned, X, y, weights), None
+            if validation_data is not None:
+                validation = data.held_out(learned, "the validation X", *validation_data)
+            fit = Fit(self, learned, examples, validation)
+            self._learned = learned
+            fit.run(epochs, patience, callback, progress)
         finally:
             self._fitting.release()
         return self
@@ -184,7 +172,7 @@ class MLP:
     def predict(self, X: Any) -> Array:
         """The likeliest labels, 0 or 1 for "binary_cross_entropy", or the predicted values."""
         learned = self._fitted()
-        network, X = self._network(learned), self._matrix(learned, X)
+        network, X = learned.network, data.matrix_for(learned, X)
         if learned.classes is not None:
             return learned.classes[prediction.likeliest(network, X, learned.scaling)]
         values = prediction.means(network, X, learned.scaling)
@@ -196,15 +184,15 @@ class MLP:
         if not self.loss.endswith("cross_entropy"):
             raise TypeError(f"the loss {self.loss!r} gives no probabilities; use predict")
         learned = self._fitted()
-        return prediction.means(self._network(learned), self._matrix(learned, X), learned.scaling)
+        return prediction.means(learned.network, data.matrix_for(learned, X), learned.scaling)
 
     def evaluate(
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> tuple[float, float]:
         """The mean loss, without the penalty, and the accuracy, which is NaN for regression."""
         learned = self._fitted()
-        examples = self._held_out(learned, X, y, sample_weight)
-        return evaluate(self._network(learned), examples, learned.scaling)
+        examples = data.held_out(learned, "X", X, y, sample_weight)
+        return prediction.evaluate(learned.network, examples, learned.scaling)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all that `load` needs to go on bit for bit, atomically and without pickle."""
@@ -217,7 +205,7 @@ class MLP:
             stored["init"] = "auto" if callable(self.init) else self.init
             if callable(self.optimizer):
                 stored |= {"optimizer": _name_of(self._learned.optimizer), "optimizer_options": {}}
-        storage.save(path, self.__getstate__() | {"settings": stored})
+        storage.save(path, self._state() | {"settings": stored})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> MLP:
@@ -230,6 +218,10 @@ class MLP:
         return net
 
     def __getstate__(self) -> State:
+        known = {"history", "_learned", "_fitting", *self._settings()}
+        return self._state() | {"others": {k: v for k, v in vars(self).items() if k not in known}}
+
+    def _state(self) -> State:
         return {
             "settings": self._settings(),
             "history": self.history.state_dict(),
@@ -238,6 +230,7 @@ class MLP:
 
     def __setstate__(self, state: State) -> None:
         MLP.__init__(self, **state["settings"])
+        vars(self).update(state.get("others", {}))
         self.history.load_state_dict(state["history"])
         if stored := state["learned"]:
             # Widths come from the arrays, so that a file cannot ask for more than it holds.
@@ -253,17 +246,27 @@ class MLP:
             raise RuntimeError("this MLP has no weights yet; call fit first")
         return self._learned
 
-    def _network(self, learned: Learned) -> Network:
-        return Network(
-            learned.params, learned.statistics, self.activation, self.batchnorm, self.loss
-        )
-
     def _allocate(self, widths: Sequence[int]) -> Learned:
         make = self.optimizer if callable(self.optimizer) else settings.OPTIMIZERS[self.optimizer]
-        bound = functools.partial(make, lr=self.lr, **self.optimizer_options)
-        return Learned(widths, self.batchnorm, self.standardize, self.dtype, bound)
+        lr, options = self.lr, self.optimizer_options
+        return Learned(
+            widths,
+            self.activation,
+            self.batchnorm,
+            self.loss,
+            self.standardize,
+            self.dtype,
+            lambda p: make(p, lr, **options),
+        )
 
-    def _start(self, X: Any, y: ArrayLike, classes: ArrayLike | None) -> Learned:
+    def _start(
+        self,
+        X: Any,
+        y: ArrayLike,
+        weights: Array | None,
+        classes: ArrayLike | None,
+        columns: list[str] | None,
+    ) -> Learned:
         given, known = targets.target_array(y, self.loss), None
         if self.loss == "cross_entropy":
             known = targets.classes_of(
@@ -271,60 +274,18 @@ class MLP:
             )
         outputs = len(known) if known is not None else given.shape[1] if given.ndim == 2 else 1
         learned = self._allocate([X.shape[1], *self.hidden, outputs])
-        learned.classes, learned.flat_targets = known, given.ndim == 1
+        learned.classes, learned.flat_targets, learned.columns = known, given.ndim == 1, columns
         draw, rng = (
             settings.initializer(self.init, self.activation),
             np.random.default_rng(self.seed),
         )
         for W in learned.params["weights"]:
             W[...] = copy_for(W, draw(W.shape, layout="in_out", rng=rng, dtype=W.dtype), "init")
-        if self.standardize and isinstance(X, np.ndarray):
-            scaler = Standardizer().fit(X)
+        if self.standardize:
+            data.check_standardizable(X)
+            scaler = Standardizer().fit(X if weights is None or weights.all() else X[weights > 0])
             learned.scaling = scaler.mean, scaler._divisor()
         return learned
-
-    def _matrix(self, learned: Learned, X: Any) -> Any:
-        return self._dense_enough(checked_matrix(X, learned.widths[0]))
-
-    def _dense_enough(self, X: Any) -> Any:
-        if self.standardize and not isinstance(X, np.ndarray):
-            raise ValueError("standardizing would fill a sparse X; use standardize=False")
-        return X
-
-    def _held_out(self, learned: Learned, X: Any, y: ArrayLike, weights: Any = None) -> Examples:
-        return self._examples(learned, checked_matrix(X, learned.widths[0]), y, weights)
-
-    def _examples(self, learned: Learned, X: Any, y: ArrayLike, weights: Any) -> Examples:
-        given, rows = targets.target_array(y, self.loss), X.shape[0]
-        if given.shape[:1] != (rows,) or not rows:
-            raise ValueError(f"X has {rows} rows, and y has shape {given.shape}")
-        if learned.classes is not None:
-            encoded = targets.encode_labels(given, learned.classes)
-        elif (encoded := targets.encode_values(given, self.loss, self.dtype)).shape[
-            1
-        ] != learned.widths[-1]:
-            raise ValueError(f"y has {encoded.shape[1]} columns, not {learned.widths[-1]}")
-        return Examples(self._dense_enough(X), encoded, checked_weights(weights, rows, self.dtype))
-
-    def _size_in(self, epoch: int, rows: int) -> int:
-        size = self.batch_size
-        return integer(size(epoch), f"batch_size({epoch})", 1) if callable(size) else size or rows
-
-    def _run_epoch(self, descent: Descent, validation: Examples | None, bar: Any) -> None:
-        learned, epoch, rows = self._fitted(), len(self.history.cost), descent.rows
-        first_size, size = (min(self._size_in(k, rows), rows) for k in (0, epoch))
-        learned.optimizer.lr, descent.dropout = self.lr, self.dropout
-        run_epoch(
-            descent,
-            learned,
-            self.history,
-            order=permutation(rows, self.seed, epoch),
-            size=size,
-            l2=self.l2 * (size / first_size),  # A growing batch keeps the first epoch's l2/B.
-            validation=validation,
-            advance=bar.update,
-        )
-        bar.set_postfix_str(f"epoch {epoch + 1}, cost {self.history.cost[-1]:.4g}", refresh=False)
 
 
 def _name_of(optimizer: Optimizer) -> str:

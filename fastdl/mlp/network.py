@@ -52,6 +52,10 @@ class Network(NamedTuple):
     batchnorm: Placement
     loss: str
 
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.statistics["means"]) and self.batchnorm is not None
+
     def layers(self) -> Iterator[Dense | Activation | Normalization]:
         last, relu = len(self.params["weights"]) - 1, self.activation == "relu"
         for depth in range(last):

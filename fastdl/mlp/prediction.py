@@ -11,7 +11,7 @@ from fastdl._kernels.outputs import empty
 from fastdl._kernels.product import multiply
 from fastdl._types import Array
 from fastdl.mlp.blas import own_threads
-from fastdl.mlp.inputs import Matrix, Scaling, loader
+from fastdl.mlp.inputs import Examples, Matrix, Scaling, loader
 from fastdl.mlp.network import EPS, Dense, Network, Normalization
 
 # Enough rows to repay a BLAS for packing the weights, unless the layers are very wide.
@@ -79,6 +79,24 @@ def likeliest(network: Network, X: Matrix, scaling: Scaling) -> Array:
     for rows, z in outputs(network, X, scaling):
         z.argmax(axis=1, out=codes[rows])
     return codes
+
+
+def evaluate(network: Network, examples: Examples, scaling: Scaling) -> tuple[float, float]:
+    """The mean loss, and the share of rows that are wholly right (NaN for regression)."""
+    X, targets, weights = examples
+    total = float(len(targets) if weights is None else weights.sum(dtype=float))
+    loss, right = 0.0, 0.0
+    for rows, z in outputs(network, X, scaling):
+        own_weights = None if weights is None else weights[rows]
+        if network.loss == "cross_entropy":
+            hits = z.argmax(axis=1) == targets[rows]
+        elif network.loss == "binary_cross_entropy":
+            hits = ((z > 0) == (targets[rows] > 0.5)).all(axis=1)
+        else:
+            hits = np.full(len(z), np.nan)
+        right += float(hits.sum() if own_weights is None else hits @ own_weights.astype(float))
+        loss += dense.loss_and_gradient(z, targets[rows], own_weights, network.loss, 1 / total)
+    return loss, right / total
 
 
 def _normalization(network: Network, layer: Normalization) -> tuple[Array, Array, Array, Array]:

@@ -15,10 +15,11 @@ from fastdl.mlp.network import ACTIVATIONS, LOSSES, placement
 from fastdl.optim import SGD, Adam, AdamW, Momentum, RMSprop
 
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in (SGD, Momentum, RMSprop, Adam, AdamW)}
+_DISTRIBUTIONS: dict[str, init.Distribution] = {"": "normal", "_uniform": "uniform"}
 _INITIALIZERS: dict[str, Callable[..., Array]] = {
     f"{draw.__name__}{suffix}": functools.partial(draw, distribution=distribution)
     for draw in (init.he, init.xavier, init.glorot)
-    for suffix, distribution in [("", "normal"), ("_uniform", "uniform")]
+    for suffix, distribution in _DISTRIBUTIONS.items()
 } | {"zeros": lambda shape, dtype, **_: np.zeros(shape, dtype)}
 
 

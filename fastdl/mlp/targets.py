@@ -10,10 +10,14 @@ from fastdl.mlp.inputs import check_finite
 
 # More distinct fractions than this are measurements, not labels.
 _MAX_FRACTIONAL_CLASSES = 100
+_BOOLS = (bool, np.bool_)
 
 
 def label_array(y: object, name: str = "y") -> Array:
     labels = any_array(y, name)
+    if isinstance(y, list | tuple) and labels.dtype.kind == "U":  # NumPy turns NaN into "nan".
+        given = np.array(y, object)
+        labels = labels if all(isinstance(label, str) for label in given.flat) else given
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
@@ -21,9 +25,9 @@ def label_array(y: object, name: str = "y") -> Array:
             f"{name} must have one label per row, not shape {labels.shape}; for one-hot rows pass "
             'y.argmax(axis=1), and for several labels per row use loss="binary_cross_entropy"'
         )
-    if labels.dtype.hasobject:  # NaN and None among strings, as pandas gives for missing values.
+    if labels.dtype.hasobject:  # Only a label equals itself: not NaN, and not pandas' NA.
         missing = [
-            k for k, label in enumerate(labels) if label is None or (label == label) is False
+            k for k, v in enumerate(labels) if v is None or type(v == v) not in _BOOLS or v != v
         ]
     else:
         missing = np.flatnonzero(labels != labels).tolist()

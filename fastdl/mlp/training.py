@@ -2,93 +2,107 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastdl._kernels import dense
-from fastdl._types import Array
-from fastdl.mlp import prediction
+from fastdl._kernels.permute import permutation
+from fastdl._kernels.scalars import integer
 from fastdl.mlp.blas import own_threads
 from fastdl.mlp.descent import Descent
-from fastdl.mlp.history import History
-from fastdl.mlp.inputs import Examples, Scaling
+from fastdl.mlp.inputs import Examples
 from fastdl.mlp.interrupts import deferred_interrupts
 from fastdl.mlp.learned import Learned, Progress
-from fastdl.mlp.network import Network
+from fastdl.mlp.prediction import evaluate
+
+if TYPE_CHECKING:
+    from fastdl.mlp.model import MLP
 
 
-def run_epoch(
-    descent: Descent,
-    learned: Learned,
-    history: History,
-    *,
-    order: Array,
-    size: int,
-    l2: float,
-    validation: Examples | None,
-    advance: Callable[[int], object],
-) -> None:
-    """Trains on what is left of the epoch, and records it. An interrupt falls between two steps."""
-    if learned.progress.rows != len(order):
-        learned.progress = Progress(len(order))
-    progress = learned.progress
-    advance(progress.position)
-    with deferred_interrupts() as allow_interrupt, own_threads() as strips:
-        while progress.position < len(order):
-            allow_interrupt()
-            indices = order[
-                progress.position : descent.batch_end(progress.position, size, len(order))
-            ]
-            loss, penalty, weight = descent.step(learned.optimizer, indices, l2, strips)
-            if weight:
-                history.batch_cost.append(loss + penalty)
-            progress.position += len(indices)
-            progress.cost += (loss + penalty) * weight
-            progress.weight += weight
-            advance(len(indices))
-        descent.check_weights(learned.optimizer.steps)
-        scores = evaluate(descent.network, validation, learned.scaling) if validation else None
-        history.cost.append(progress.cost / progress.weight)
-        history.steps.append(learned.optimizer.steps)
-        history.validation_loss.append(scores[0] if scores else math.nan)
-        history.validation_accuracy.append(scores[1] if scores else math.nan)
-        learned.progress = Progress()
+class Fit:
+    """One call of `fit`. It reads the network's adjustable settings at the start of each epoch."""
 
+    def __init__(
+        self, net: "MLP", learned: Learned, examples: Examples, validation: Examples | None
+    ) -> None:
+        self._net, self._learned, self._validation = net, learned, validation
+        self._descent = Descent(learned.network, examples, learned.scaling, net.seed)
+        self._rows = self._descent.rows
+        self._descent.batch_end(0, self._size_in(len(net.history.cost)), self._rows)
 
-def evaluate(network: Network, examples: Examples, scaling: Scaling) -> tuple[float, float]:
-    """The mean loss, and the share of rows that are wholly right (NaN for regression)."""
-    X, targets, weights = examples
-    loss, right, total = (
-        0.0,
-        0.0,
-        float(len(targets) if weights is None else weights.sum(dtype=float)),
-    )
-    for rows, z in prediction.outputs(network, X, scaling):
-        own_weights = None if weights is None else weights[rows]
-        if network.loss == "cross_entropy":
-            hits = z.argmax(axis=1) == targets[rows]
-        elif network.loss == "binary_cross_entropy":
-            hits = ((z > 0) == (targets[rows] > 0.5)).all(axis=1)
-        else:
-            hits = np.full(len(z), math.nan)
-        right += float(hits.sum() if own_weights is None else hits @ own_weights.astype(float))
-        loss += dense.loss_and_gradient(z, targets[rows], own_weights, network.loss, 1 / total)
-    return loss, right / total
+    def run(
+        self,
+        epochs: int,
+        patience: int | None,
+        callback: "Callable[[MLP], object] | None",
+        progress: bool | None,
+    ) -> None:
+        from tqdm import tqdm  # It would slow the import of fastdl.
 
+        net, learned, hidden = self._net, self._learned, None if progress is None else not progress
+        best, waited = learned.copy_arrays() if patience else None, 0
+        least = self._validate()[0] if patience and net.history.cost else math.inf
+        try:
+            with tqdm(
+                total=epochs * self._rows, unit="row", unit_scale=True, disable=hidden
+            ) as bar:
+                for _ in range(epochs):
+                    self._epoch(bar)
+                    waited += 1
+                    if patience and net.history.validation_loss[-1] < least:
+                        least, best, waited = (
+                            net.history.validation_loss[-1],
+                            learned.copy_arrays(),
+                            0,
+                        )
+                    answer = callback and callback(net)
+                    if waited == patience or answer is True or answer is np.True_:
+                        break
+        finally:
+            if best:
+                with deferred_interrupts():
+                    learned.restore_arrays(best)
 
-class EarlyStopping:
-    """Keeps the arrays of the epoch with the least validation loss."""
+    def _size_in(self, epoch: int) -> int:
+        size = self._net.batch_size
+        size = integer(size(epoch), f"batch_size({epoch})", 1) if callable(size) else size
+        return min(size or self._rows, self._rows)
 
-    def __init__(self, learned: Learned, patience: int) -> None:
-        self._learned, self._patience = learned, patience
-        self._best_loss, self._best, self._waited = math.inf, learned.copy_arrays(), 0
+    def _validate(self) -> tuple[float, float]:
+        if self._validation is None:
+            return math.nan, math.nan
+        return evaluate(self._learned.network, self._validation, self._learned.scaling)
 
-    def should_stop(self, loss: float) -> bool:
-        self._waited += 1
-        if loss < self._best_loss:
-            self._best_loss, self._best, self._waited = loss, self._learned.copy_arrays(), 0
-        return self._waited >= self._patience
-
-    def restore_best(self) -> None:
-        with deferred_interrupts():
-            self._learned.restore_arrays(self._best)
+    def _epoch(self, bar: Any) -> None:
+        """Trains on what is left of the epoch, and records it. Ctrl-C falls between two steps."""
+        net, learned, descent, history = self._net, self._learned, self._descent, self._net.history
+        epoch = len(history.cost)
+        order = descent.begin_epoch(permutation(self._rows, net.seed, epoch))
+        size = self._size_in(epoch)
+        l2 = net.l2 * (size / self._size_in(0))  # A growing batch keeps the first epoch's l2/B.
+        learned.optimizer.lr, descent.dropout = net.lr, net.dropout
+        if learned.progress.rows != len(order):
+            learned.progress = Progress(len(order))
+        progress = learned.progress
+        bar.update(progress.position + self._rows - len(order))
+        with deferred_interrupts() as allow_interrupt, own_threads() as strips:
+            while progress.position < len(order):
+                allow_interrupt()
+                rows = order[
+                    progress.position : descent.batch_end(progress.position, size, len(order))
+                ]
+                loss, penalty, weight = descent.step(learned.optimizer, rows, l2, strips)
+                if weight:
+                    history.batch_cost.append(loss + penalty)
+                progress.position += len(rows)
+                progress.cost += (loss + penalty) * weight
+                progress.weight += weight
+                bar.update(len(rows))
+            descent.check_weights(learned.optimizer.steps)
+            validation_loss, validation_accuracy = self._validate()
+            history.cost.append(progress.cost / progress.weight)
+            history.steps.append(learned.optimizer.steps)
+            history.validation_loss.append(validation_loss)
+            history.validation_accuracy.append(validation_accuracy)
+            learned.progress = Progress()
+        bar.set_postfix_str(f"epoch {epoch + 1}, cost {history.cost[-1]:.4g}", refresh=False)

@@ -1,6 +1,8 @@
 """What the classifier and the regressor share: fitted attributes, in and out of a `Network`."""
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,11 +15,12 @@ from fastdl._kernels.scalars import fraction
 from fastdl._types import Array, State
 from fastdl.mlp.descent import Descent
 from fastdl.mlp.inputs import Examples, Matrix, checked_matrix, checked_weights
-from fastdl.mlp.network import Network, fresh_normalization, placement
+from fastdl.mlp.network import Network, Placement, fresh_normalization, placement
 from fastdl.optim import Optimizer
 from fastdl.sklearn.solvers import StochasticRun, new_optimizer, run_lbfgs
 
 _FLOATS = (np.float64, np.float32)
+_NO_BATCHNORM: State = {"gammas": [], "betas": [], "means": [], "variances": []}
 _LOSSES = {
     "softmax": "cross_entropy",
     "logistic": "binary_cross_entropy",
@@ -27,17 +30,32 @@ _LOSSES = {
 
 
 class OnKernels(BaseEstimator):  # type: ignore[misc]
-    """Goes before scikit-learn's own class, which keeps only the arguments' checks and the tags."""
+    """Goes before scikit-learn's own class, which keeps the arguments, tags and initialization."""
+
+    # For an estimator whose weights were assigned and not fitted.
+    _placement: Placement = None
+    _optimizer: Optimizer | State | None = None
+
+    coefs_: list[Array]
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
     def _encode(self, y: Any, first: bool, dtype: np.dtype[Any]) -> Array:
-        """The targets as the loss takes them. The first call sets `out_activation_` and `n_outputs_`."""
+        """The targets for the loss. The first call sets `out_activation_` and `n_outputs_`."""
         raise NotImplementedError
 
     def _train(self, X: Any, y: Any, sample_weight: Any, incremental: bool) -> None:
+        before = dict(vars(self))
+        try:
+            run = self._prepare(X, y, sample_weight, incremental)
+        except Exception:  # Bad input leaves a fitted model as it was.
+            self.__dict__ = before
+            raise
+        run()
+
+    def _prepare(self, X: Any, y: Any, sample_weight: Any, incremental: bool) -> Callable[[], None]:
         self._validate_params()
         if incremental and self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
@@ -50,26 +68,31 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
         )  # fmt: skip
         X, random = checked_matrix(X), check_random_state(self.random_state)
         dtype = X.dtype if first else np.result_type(np.float32, *self.coefs_)
+        if np.isscalar(sample_weight):
+            sample_weight = np.full(X.shape[0], sample_weight)
         weights = checked_weights(sample_weight, X.shape[0], dtype)
         examples = Examples(X, self._encode(y, first, dtype), weights)
         if first:
             self._start(X.shape[1], dtype, random)
+        elif placement(self.batchnorm) != self._placement:
+            raise ValueError("batchnorm cannot change once training has begun")
         network = self._network(dtype, "CAWE")
         self.coefs_, self.intercepts_ = network.params["weights"], network.params["biases"]
         self.batchnorm_ = {
-            name: (network.params | network.statistics)[name] for name in self.batchnorm_
+            name: (network.params | network.statistics)[name] for name in _NO_BATCHNORM
         }
         descent = Descent(network, examples, None, random.randint(2**31) if self.dropout else 0)
         descent.dropout = self.dropout
         if self.solver == "lbfgs":
-            run_lbfgs(self, descent)
-            return
+            return partial(run_lbfgs, self, descent)
         rows, score = np.arange(X.shape[0]), None
         if self.early_stopping:
             rows, score = self._hold_out(examples, y, random)
         self._prepare_records(first)
         optimizer = self._optimizer_for(network, keep=incremental)
-        StochasticRun(self, descent, optimizer, score).run(rows, random, incremental)
+        return partial(
+            StochasticRun(self, descent, optimizer, score).run, rows, random, incremental
+        )
 
     def _start(self, features: int, dtype: np.dtype[Any], random: np.random.RandomState) -> None:
         hidden, self._placement = (
@@ -78,15 +101,15 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
         )
         if any(width < 1 for width in hidden):
             raise ValueError(f"hidden_layer_sizes must be > 0, got {hidden}.")
-        self.coefs_, self.intercepts_ = [], []
+        self.coefs_, self.intercepts_, self._random_state = [], [], random
         for shape in itertools.pairwise([features, *hidden, self.n_outputs_]):
-            bound = np.sqrt((2 if self.activation == "logistic" else 6) / sum(shape))
-            self.coefs_.append(random.uniform(-bound, bound, shape).astype(dtype))
-            self.intercepts_.append(random.uniform(-bound, bound, shape[1]).astype(dtype))
+            weights, biases = self._init_coef(*shape, dtype)  # Subclasses like to override it.
+            self.coefs_.append(weights)
+            self.intercepts_.append(biases)
         params, statistics = fresh_normalization(self.coefs_, self._placement)
         self.batchnorm_ = params | statistics
         self.n_layers_, self.n_iter_, self.t_ = len(hidden) + 2, 0, 0
-        self._optimizer: Optimizer | State | None = None
+        self._optimizer = None
 
     def _prepare_records(self, first: bool) -> None:
         if first or not hasattr(self, "loss_curve_"):
@@ -120,14 +143,20 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
         kept = self._optimizer if keep else None
         optimizer = kept if isinstance(kept, Optimizer) else new_optimizer(self, network.params)
         optimizer.params.update(network.params)  # coefs_ may have been assigned since.
-        if isinstance(kept, dict):
+        if isinstance(kept, dict) and kept["optimizer"] == type(optimizer).__name__:
             optimizer.load_state_dict(kept)
         self._optimizer = optimizer
         return optimizer
 
-    def _network(self, dtype: np.dtype[Any], needs: str | None = None) -> Network:
+    def _network(self, dtype: np.dtype[Any], needs: Any = None) -> Network:
         """Over the fitted arrays as they are now, copying only those that do not suit."""
-        fitted = {"weights": self.coefs_, "biases": self.intercepts_, **self.batchnorm_}
+        fitted = {
+            "weights": self.coefs_,
+            "biases": [
+                np.asarray(b).reshape(-1) if np.ndim(b) != 1 else b for b in self.intercepts_
+            ],
+        }
+        fitted |= self.batchnorm_ if self._placement else _NO_BATCHNORM
         params = {
             name: [
                 np.require(a, dtype, needs) if needs else np.ascontiguousarray(a, dtype)
@@ -144,7 +173,7 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
     def _checked(self, X: Any) -> Matrix:
         # scikit-learn's checks take longer than predicting a row, and have nothing to say of this.
         plain = type(X) is np.ndarray and X.dtype in _FLOATS and X.ndim == 2 and len(X)
-        if not (plain and hasattr(self, "coefs_") and X.shape[1] == self.n_features_in_) or hasattr(
+        if not (plain and hasattr(self, "coefs_") and X.shape[1] == len(self.coefs_[0])) or hasattr(
             self, "feature_names_in_"
         ):
             check_is_fitted(self, "coefs_")

@@ -104,6 +104,10 @@ class MLPClassifier(OnKernels, neural_network.MLPClassifier):  # type: ignore[mi
             self.classes_, kind = self._label_binarizer.classes_, self._label_binarizer.y_type_
             self.out_activation_ = "softmax" if kind == "multiclass" else "logistic"
             self.n_outputs_ = 1 if kind == "binary" else len(self.classes_)
+        if (y.ndim == 2) != (self._label_binarizer.y_type_ == "multilabel-indicator"):
+            raise ValueError(
+                f"y has shape {y.shape}, but was {self._label_binarizer.y_type_} before"
+            )
         if not first or self._declared is not None:
             present, known = set(unique_labels(y)), set(self.classes_)
             if not present <= known or (self._declared is None and present != known):
@@ -118,7 +122,7 @@ class MLPClassifier(OnKernels, neural_network.MLPClassifier):  # type: ignore[mi
 
 @_with_our_arguments
 class MLPRegressor(OnKernels, neural_network.MLPRegressor):  # type: ignore[misc]
-    """`sklearn.neural_network.MLPRegressor`, with `batchnorm` and `dropout` as in `MLPClassifier`."""
+    """`sklearn.neural_network.MLPRegressor`, plus `MLPClassifier`'s two arguments."""
 
     _metric = staticmethod(metrics.r2_score)
 

@@ -42,7 +42,8 @@ def run_lbfgs(estimator: Estimator, descent: Descent) -> None:
     params = [array for group in descent.network.params.values() for array in group]
     grads = [array for group in descent.grads.values() for array in group]
     cuts, weights = np.cumsum([array.size for array in params]), len(descent.grads["weights"])
-    rows = np.arange(descent.batch_end(0, descent.rows, descent.rows))
+    rows = descent.begin_epoch(np.arange(descent.rows))
+    descent.batch_end(0, len(rows), len(rows))  # Refuses BatchNorm on one row.
 
     def cost_and_gradient(point: Array) -> tuple[float, Array]:
         for array, values in zip(params, np.split(point, cuts[:-1]), strict=True):
@@ -91,7 +92,7 @@ class StochasticRun:
         size = 200 if estimator.batch_size == "auto" else estimator.batch_size
         if estimator.batch_size != "auto" and size > len(rows):
             warnings.warn(f"batch_size is clipped to the {len(rows)} samples", stacklevel=4)
-        estimator.n_iter_ = 0
+        estimator.n_iter_, rows = 0, self._descent.begin_epoch(rows)
         try:
             with deferred_interrupts() as allow_interrupt, own_threads() as strips:
                 for _ in range(estimator.max_iter):
@@ -135,13 +136,14 @@ class StochasticRun:
         """By how much this epoch beat the best so far, which it then updates."""
         estimator = self._estimator
         if self._score is None:
-            gain: float = estimator.best_loss_ - estimator.loss_
+            gain = float(estimator.best_loss_ - estimator.loss_)
             estimator.best_loss_ = min(estimator.best_loss_, estimator.loss_)
             return gain
         score = self._score()
         estimator.validation_scores_.append(score)
         self._say(f"Validation score: {score:f}")
-        if (gain := score - estimator.best_validation_score_) > 0:
+        gain = float(score - estimator.best_validation_score_)
+        if gain > 0:
             estimator.best_validation_score_, self._best = score, copy.deepcopy(self._arrays)
         return gain
 

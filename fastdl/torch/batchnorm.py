@@ -1,12 +1,13 @@
 """The BatchNorm layers. Their constructors, parameters and buffers are PyTorch's own."""
 
+import copy
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from fastdl._kernels import batchnorm as kernels
-from fastdl.torch.bridge import array_of, is_plain, is_traced, optional_array, team
+from fastdl.torch.bridge import array_of, has_memory, is_plain, is_traced, optional_array, team
 
 Model = TypeVar("Model")
 # Below this, crossing from PyTorch to the kernels and back costs more than they save.
@@ -15,7 +16,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class _Normalize(torch.autograd.Function):  # type: ignore[misc]
-    """`results` is (y, saved, eps, frozen), already computed: this gives y its place in the graph."""
+    """Gives y its place in the graph. `results` is (y, saved, eps, frozen)."""
 
     @staticmethod
     def forward(ctx: Any, x: Any, weight: Any, bias: Any, results: tuple[Any, ...]) -> Any:
@@ -28,7 +29,7 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         (x, weight), saved, wanted = ctx.saved_tensors, ctx.statistics, ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled() or is_traced() or not (is_plain(dy) and is_plain(x)):
+        if torch.is_grad_enabled() or is_traced() or not (has_memory(dy) and has_memory(x)):
             # PyTorch's own backward can be differentiated again.
             mean, var = (torch.tensor(values, dtype=x.dtype) for values in (saved.mean, saved.var))
             grads = torch.ops.aten.native_batch_norm_backward(
@@ -43,7 +44,16 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _OnKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
+    def __prepare_scriptable__(self) -> Any:
+        """`torch.jit.script` compiles PyTorch's own layer in its place, on the same tensors."""
+        twin = copy.copy(self)
+        twin.__class__ = next(kind for kind in _OURS if isinstance(self, kind))
+        return twin if type(self) in _OURS.values() else self
+
     def forward(self, input: Any) -> Any:
+        if isinstance(input, torch.fx.Proxy):  # Stay one node of the graph, as PyTorch's layers do.
+            tracer = input.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
         if is_traced() or not is_plain(input) or input.numel() < MIN_VALUES:
             return super().forward(input)
         tensors = weight, bias, mean, _ = (

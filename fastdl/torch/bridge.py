@@ -38,6 +38,14 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
+def has_memory(tensor: Any) -> bool:
+    """A gradient can look plain, yet be a batch of gradients or a symbolic zero."""
+    try:
+        return is_plain(tensor) and bool(tensor.data_ptr())
+    except RuntimeError:
+        return False
+
+
 def array_of(tensor: Any) -> Array:
     """For use within one call: a tensor's storage can be swapped at any time after it."""
     return view(to_dlpack(tensor))

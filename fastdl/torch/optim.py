@@ -20,6 +20,7 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
     # PyTorch's names for the rule's three state arrays.
     _keys: ClassVar[tuple[str, ...]]
     _counts_steps: ClassVar[bool] = True
+    param_groups: list[Group]
 
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
@@ -71,7 +72,7 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
             self.param_groups = own
 
     def _try_step(self, group: Group, params: list[Any]) -> bool:
-        """Steps all of `params` or none. Everything is read afresh, since anything may be replaced."""
+        """Steps all of `params` or none. All is read afresh, since anything may be replaced."""
         if group.get("capturable") or group["differentiable"]:
             return False
         entries, new_states, states = [], [], self.state
@@ -90,6 +91,8 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
                     state = self._new_state(param, keys)
                     new_states.append((param, state))
                 step = state["step"] if self._counts_steps else 1 if is_new else 2
+                if self._counts_steps and type(step) is int:
+                    return False
                 entries.append((param, grad, step, *map(state.get, keys)))
             with team:
                 step_all(rule, entries, to_dlpack, group["lr"], group["weight_decay"])

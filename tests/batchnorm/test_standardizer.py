@@ -69,3 +69,8 @@ def test_a_frame_with_boolean_and_nullable_columns():
         scaler = fastdl.Standardizer().partial_fit(X[:0]).partial_fit(X)
         assert_allclose(scaler.transform(X), [[-1, -1], [1, 1]], rtol=1e-6)
     assert scaler.transform(frame).dtype == np.float32
+
+
+def test_a_feature_that_differs_only_by_rounding_is_constant():
+    scaler = fastdl.Standardizer().fit([[0.1], [0.3 - 0.2]])
+    assert_allclose(scaler.transform([[1.1]]), 1)

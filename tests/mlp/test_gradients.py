@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -14,7 +16,7 @@ activations = pytest.mark.parametrize("activation", ACTIVATIONS)
 
 
 def random_network(rng, widths, activation, batchnorm, loss="cross_entropy"):
-    weights = [rng.normal(0, n**-0.5, (n, m)) for n, m in zip(widths, widths[1:], strict=False)]
+    weights = [rng.normal(0, n**-0.5, (n, m)) for n, m in itertools.pairwise(widths)]
     normalization, statistics = fresh_normalization(weights, batchnorm)
     params = {
         "weights": weights,

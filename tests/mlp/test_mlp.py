@@ -113,14 +113,14 @@ def test_a_growing_batch_keeps_the_first_decay():
 
 
 def test_a_batch_of_no_weight_is_skipped():
-    net = small().fit(X, LABELS, 2, sample_weight=np.arange(100) == 7)
+    net = small(batchnorm=None).fit(X, LABELS, 2, sample_weight=np.arange(100) == 7)
     assert net.history.steps == [1, 2]
 
 
 def test_a_lone_last_row_joins_the_batch_before_it():
-    for lone in fastdl.permutation(33, 0)[[0, -1]]:
-        net = small().fit(X[:33], LABELS[:33], 1, sample_weight=np.arange(33) == lone)
-        assert net.history.steps == [1]
+    lone, targets = fastdl.permutation(33, 0)[-1], np.zeros(33)
+    targets[lone] = 1000
+    assert small(loss="mse").fit(X[:33], targets, 1).history.batch_cost[-1] > 1000**2 / 2 / 18
     assert small().fit(X[:33], LABELS[:33], 1).history.steps == [2]
 
 
@@ -269,6 +269,9 @@ def test_divergence_names_the_step_and_a_remedy(batchnorm):
         ({}, {"y": LABELS[:99]}, "100 rows"),
         ({}, {"y": np.eye(100)}, "argmax"),
         ({}, {"y": np.ones(100)}, "classes="),
+        ({}, {"y": [np.nan, *LABELS[1:].tolist()]}, "nan at row 0"),
+        ({}, {"y": pd.array([None, *LABELS[1:]], "string")}, "<NA> at row 0"),
+        ({}, {"validation_data": (X * np.nan, LABELS)}, "validation X holds NaN"),
         ({}, {"y": [None, *LABELS[1:]]}, "None at row 0"),
         ({}, {"X": np.tile(X, (2, 1)), "y": np.arange(200) + 0.5}, "squared_error"),
         ({}, {"X": X[:, 0]}, "one column per feature"),
@@ -294,3 +297,44 @@ def test_bad_input_is_named_and_starts_nothing(settings, arguments, message):
 def test_bad_settings_are_named(name):
     with pytest.raises((TypeError, ValueError), match=name):
         MLP(**{name: "other"})
+
+
+def test_rows_of_weight_zero_play_no_part():
+    weights, spoiled = np.arange(100) >= 10, np.where(np.arange(100)[:, None] < 10, -9999, X)
+    assert_same_run(*(small().fit(each, LABELS, 2, sample_weight=weights) for each in (X, spoiled)))
+
+
+def test_a_callback_can_replace_an_array_and_return_anything():
+    def replace(net):
+        net.params["weights"][0] = net.params["weights"][0].copy()
+        return "not True"
+
+    assert_same_run(small().fit(X, LABELS, 3, callback=replace), small().fit(X, LABELS, 3))
+
+
+def test_an_optimizer_of_other_containers_is_refused():
+    with pytest.raises(TypeError, match="very params"):
+        small(optimizer=lambda params, rate: fastdl.Adam(copy.copy(params), rate)).fit(X, LABELS)
+
+
+def test_columns_in_another_order_are_refused(tmp_path):
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    net = through_a_file(small().fit(frame, LABELS, 1), tmp_path / "net")
+    assert_same_bits(net.predict(frame), net.predict(X))
+    with pytest.raises(ValueError, match="'b' where the first fit had 'a'"):
+        net.predict(frame[list("bacde")])
+
+
+def test_the_best_weights_outlast_divergence_and_a_second_fit():
+    data, net = (X, X[:, 0]), small(loss="mse", optimizer="sgd", lr=0.01)
+    best = net.fit(*data, 3, validation_data=data, early_stopping=9).evaluate(*data)[0]
+    net.lr = 1e6
+    with pytest.raises(fastdl.DivergenceError):
+        net.fit(*data, 9, validation_data=data, early_stopping=9)
+    assert net.evaluate(*data)[0] == best
+
+
+def test_a_copy_keeps_a_users_attributes():
+    net = small()
+    net.note = "mine"
+    assert copy.deepcopy(net).note == "mine"

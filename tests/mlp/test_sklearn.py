@@ -168,3 +168,18 @@ def test_divergence_is_not_blamed_on_the_input():
 )
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
+
+
+def test_a_failed_refit_leaves_the_model_as_it_was():
+    model = twins("MLPClassifier")[0].fit(X, TARGETS["multiclass"][1])
+    expected = model.predict(X)
+    with pytest.raises(ValueError, match="batchnorm"):
+        model.set_params(batchnorm="yes").fit(X[:, :2], TARGETS["binary"][1])
+    assert_same_bits(model.predict(X), expected)
+
+
+def test_weights_assigned_to_a_new_estimator():
+    model = ours.MLPRegressor()
+    model.coefs_, model.intercepts_ = [np.ones((6, 1))], [np.ones((1, 1))]
+    model.out_activation_ = "identity"
+    assert_allclose(model.predict(X), X.sum(axis=1) + 1)

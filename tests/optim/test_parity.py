@@ -10,7 +10,7 @@ from fastdl import reference
 from fastdl._kernels.elementwise import plan_chunks
 from tests import awkward
 from tests.awkward import normal
-from tests.checks import assert_same_bits
+from tests.checks import assert_same_bits, exact_norm
 from tests.optim.table import FORMS, SHARED_OPTIONS, every_form, every_loop
 
 
@@ -72,7 +72,7 @@ def test_any_layout(form, shape, layouts, grad_layout, grad_dtype, rng, isa, dty
         form.update(fastdl, param, grad_layout(grad), state, step)
         optimizer.step(grad_layout(grad))
     assert_same_bits([param, state, by_class], [expected, expected_state, expected])
-    norm = np.linalg.norm(grad.astype(dtype).astype(float).ravel())
+    norm = exact_norm(grad.astype(dtype))
     assert optimizer.grad_norm == pytest.approx(norm, rel=4 * float(np.finfo(dtype).eps))
 
 

@@ -6,7 +6,7 @@ import pytest
 import fastdl
 from fastdl import reference
 from tests.awkward import normal
-from tests.checks import assert_same_bits, peak_allocation
+from tests.checks import assert_same_bits, exact_norm, peak_allocation
 from tests.optim.table import every_form, every_loop
 
 
@@ -178,7 +178,7 @@ def test_clipping_precedes_decay(form, isa, dtype, rng):
     grads = [normal(rng, w.shape, dtype) for w in expected]
     optimizer = form.optimizer([w.copy() for w in expected], max_grad_norm=2, weight_decay=0.1)
     optimizer.step(grads)
-    norm = np.linalg.norm(np.concatenate(grads).astype(float))
+    norm = exact_norm(np.concatenate(grads))
     assert optimizer.grad_norm == pytest.approx(norm, rel=2 * float(np.finfo(dtype).eps))
     for w, grad, actual in zip(expected, grads, optimizer.params, strict=True):
         form.update(reference, w, grad * dtype(2 / norm), form.zeros(w), 1, weight_decay=0.1)
@@ -238,7 +238,7 @@ def test_the_norm_is_right_at_every_scale(isa, dtype):
     info = np.finfo(dtype)
     optimizer = fastdl.SGD(np.zeros(1000, dtype), 0, max_grad_norm=1)
     grad = np.float32([1.9, *[2**-11] * 499, *[1] * 500]).astype(dtype)
-    norm = np.linalg.norm(grad.astype(float))
+    norm = exact_norm(grad)
     for exponent in range(info.minexp + 11, info.maxexp - 6):
         optimizer.step(np.ldexp(grad, exponent))
         assert np.ldexp(optimizer.grad_norm, -exponent) == pytest.approx(

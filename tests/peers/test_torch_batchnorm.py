@@ -100,10 +100,23 @@ def test_bad_inputs_raise_pytorchs_errors(shape):
         lambda layer, x: checkpoint(layer, x, use_reentrant=False),
         lambda layer, x: torch.compile(layer, backend="eager", fullgraph=True)(x),
         lambda layer, x: torch.jit.trace(layer.eval(), x + 1)(x),
+        lambda layer, x: torch.jit.script(nn.Sequential(layer))(x),
+        lambda layer, x: torch.fx.symbolic_trace(nn.Sequential(layer))(x),
+        lambda layer, x: layer(x).sgn(),
         lambda layer, x: torch.vmap(layer.eval())(x[None])[0],
         lambda layer, x: torch.export.export(layer.eval(), (x + 1,)).module()(x),
     ],
-    ids=["in place", "checkpoint", "compile", "trace", "vmap", "export"],
+    ids=[
+        "in place",
+        "checkpoint",
+        "compile",
+        "trace",
+        "script",
+        "fx",
+        "symbolic zero",
+        "vmap",
+        "export",
+    ],
 )
 def test_pytorchs_tools(call):
     x = torch.randn(4, 6, 3, 5, dtype=torch.float64)
@@ -148,3 +161,8 @@ def test_without_autograd(training):
     x, pair = torch.randn(4, 6, 3, 5, dtype=torch.float64), twins()
     with torch.inference_mode():
         assert_close(*([layer.train(training)(x), layer.state_dict()] for layer in pair))
+
+
+def test_a_batch_of_gradients():
+    x, jacobian = torch.randn(4, 6, dtype=torch.float64), torch.autograd.functional.jacobian
+    assert_close(*(jacobian(layer, x, vectorize=True) for layer in twins(2)))

@@ -215,3 +215,10 @@ def test_a_subclass_runs_hooks_once_and_the_profiler_sees_a_step():
     with torch.autograd.profiler.profile() as profile:
         train(twins("Adam")[0], [0])
     assert "Optimizer.step#Adam.step" in [event.name for event in profile.function_events]
+
+
+def test_a_count_that_is_not_a_tensor_is_refused_as_by_pytorch():
+    optimizer = train(twins("Adam")[0], [1])
+    optimizer.state[params_of(optimizer)[0]]["step"] = 0
+    with pytest.raises(RuntimeError, match="singleton tensors"):
+        optimizer.step()

@@ -119,7 +119,9 @@ def test_a_thread_with_the_smallest_stack():
         import os, threading, numpy as np, fastdl
         x = np.ones((50, 50))
         threading.stack_size(max(64 << 10, os.sysconf("SC_THREAD_STACK_MIN")))
-        work = lambda: (fastdl.SGD(x, 1).step(x.copy().T), print(fastdl.batchnorm_forward(x)[0].max()))
+        def work():
+            fastdl.SGD(x, 1).step(x.copy().T)
+            print(fastdl.batchnorm_forward(x)[0].max())
         threading.Thread(target=work).start()
     """
     assert run_python(code).stdout == "0.0\n"

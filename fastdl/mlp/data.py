@@ -1,0 +1,41 @@
+"""Checks a user's data against what an `MLP` has learned."""
+
+from typing import Any
+
+import numpy as np
+
+from fastdl._types import Array
+from fastdl.mlp import targets
+from fastdl.mlp.inputs import Examples, Matrix, checked_matrix, checked_weights
+from fastdl.mlp.learned import Learned
+
+
+def check_standardizable(X: Matrix) -> None:
+    if not isinstance(X, np.ndarray):
+        raise ValueError("standardizing would fill a sparse X; use standardize=False")
+
+
+def matrix_for(learned: Learned, X: Any, name: str = "X") -> Matrix:
+    matrix = checked_matrix(X, name, learned.widths[0], learned.columns)
+    if learned.scaling:
+        check_standardizable(matrix)
+    return matrix
+
+
+def examples_for(learned: Learned, X: Matrix, y: Any, weights: Array | None) -> Examples:
+    """X and the weights are already checked."""
+    loss, rows, outputs = learned.network.loss, X.shape[0], learned.widths[-1]
+    given = targets.target_array(y, loss)
+    if given.shape[:1] != (rows,) or not rows:
+        raise ValueError(f"X has {rows} rows, and y has shape {given.shape}")
+    if learned.classes is not None:
+        return Examples(X, targets.encode_labels(given, learned.classes), weights)
+    values = targets.encode_values(given, loss, learned.dtype)
+    if values.shape[1] != outputs:
+        raise ValueError(f"y has {values.shape[1]} columns, not {outputs}")
+    return Examples(X, values, weights)
+
+
+def held_out(learned: Learned, name: str, X: Any, y: Any, weights: Any = None) -> Examples:
+    X = matrix_for(learned, X, name)
+    return examples_for(learned, X, y, checked_weights(weights, X.shape[0], learned.dtype))
