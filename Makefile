@@ -54,14 +54,17 @@ format: $(VENV)/has-lint
 
 # ROWS is a regular expression that chooses rows: `make bench-peers ROWS=Adam`.
 bench: build $(VENV)/has-bench
-	$(BIN)/python -m bench '$(or $(ROWS),core)'
+	$(BIN)/python -m bench '$(or $(ROWS),^(optim|batchnorm|shuffle) .* core$$)'
 
 bench-peers: build $(VENV)/has-peers
-	$(BIN)/python -m bench --peers '$(ROWS)'
+	$(BIN)/python -m bench --peers '$(or $(ROWS),(core|broad)$$)'
 
-bench-docs: build $(VENV)/has-peers
-	$(BIN)/python -m bench --peers --passes 3
-	$(BIN)/python -m bench --docs
+bench-breadth: build $(VENV)/has-peers
+	$(BIN)/python -m bench --peers --name breadth '$(ROWS).*drawn$$'
+
+bench-docs: bench-breadth
+	$(BIN)/python -m bench --peers --name docs '(core|broad)$$' 'core$$' 'core$$'
+	$(BIN)/python -m bench.docs
 
 # Reproduces the figures of docs/examples.md.
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist

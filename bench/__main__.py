@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import itertools
 import json
 import os
 import statistics
@@ -13,7 +14,6 @@ from pathlib import Path
 from bench import report
 
 ROOT = Path(__file__).parent.parent
-LATEST = ROOT / "bench" / "results" / "latest.json"
 PEERS = ["fastdl.torch", "PyTorch", "DeepSpeed", "JAX", "Numba", "scikit-learn", "bare loop"]
 
 
@@ -41,9 +41,10 @@ def time_library(library: str, pattern: str) -> dict[tuple[str, str], float]:
     return best
 
 
-def measure(libraries: list[str], pattern: str, passes: int) -> report.Times:
+def measure(libraries: list[str], patterns: list[str]) -> report.Times:
+    """Makes a pass for each pattern, and takes the median where passes share a row."""
     samples = collections.defaultdict(list)
-    for library in libraries * passes:
+    for pattern, library in itertools.product(patterns, libraries):
         for key, seconds in time_library(library, pattern).items():
             samples[key].append(seconds)
     times: report.Times = collections.defaultdict(dict)
@@ -54,21 +55,14 @@ def measure(libraries: list[str], pattern: str, passes: int) -> report.Times:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description="Times fastdl's kernels.")
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for rows")
+    parser.add_argument("patterns", nargs="*", help="a regular expression for each pass's rows")
     parser.add_argument("--peers", action="store_true", help="time every peer, not only NumPy")
-    parser.add_argument("--passes", type=int, default=1, help="repeat, and take the medians")
-    parser.add_argument("--docs", action="store_true", help="write the last results into the docs")
+    parser.add_argument("--name", default="latest", help="of the results in bench/results")
     arguments = parser.parse_args()
-    if arguments.docs:
-        from bench import docs
-
-        docs.write(json.loads(LATEST.read_text()))
-        return
-    libraries = ["fastdl", "NumPy", *PEERS * arguments.peers]
-    times = measure(libraries, arguments.pattern, arguments.passes)
-    LATEST.parent.mkdir(exist_ok=True)
-    results = {"setting": report.setting(arguments.passes), "times": times}
-    LATEST.write_text(json.dumps(results, indent=1))
+    times = measure(["fastdl", "NumPy", *PEERS * arguments.peers], arguments.patterns or ["core"])
+    results = {"setting": report.setting(), "times": times}
+    report.RESULTS.mkdir(exist_ok=True)
+    (report.RESULTS / f"{arguments.name}.json").write_text(json.dumps(results, indent=1))
     print(results["setting"], report.everything(times), sep="\n\n")
 
 

@@ -1,4 +1,4 @@
-"""Where an epoch of `MLP.fit` spends its time: `python -m bench.breakdown`."""
+"""Where an epoch of `MLP.fit` spends its time."""
 
 import collections
 import time
@@ -60,7 +60,3 @@ def breakdown() -> str:
             *parts, seconds = shares(workload)
             rows.append([workload.name, f"{seconds:.3f}", *(f"{part:.1%}" for part in parts)])
     return table(["share of an epoch", "seconds", *PARTS, "the rest"], rows)
-
-
-if __name__ == "__main__":
-    print(breakdown())

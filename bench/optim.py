@@ -16,6 +16,10 @@ def arrays(workload: Workload) -> list[Any]:
     return [noise(shape, workload) for shape in workload.spec["shapes"]]
 
 
+def gradients(workload: Workload) -> list[Any]:
+    return [np.asarray(each, order=workload.spec.get("grad_order")) for each in arrays(workload)]
+
+
 def options_of(workload: Workload) -> dict[str, Any]:
     return dict(workload.spec.get("options", {}))
 
@@ -25,7 +29,7 @@ def ours(workload: Workload, check_finite: bool = False) -> Calls:
     if "nesterov" in options:
         kind, options["momentum"] = "SGD", 0.9
     optimizer = getattr(fastdl, kind)(arrays(workload), LR, check_finite=check_finite, **options)
-    grads = arrays(workload)
+    grads = gradients(workload)
     if "zero_steps" in workload.spec:
         optimizer.step(grads)
         for grad in grads:
@@ -58,8 +62,10 @@ def adam_formula(w: Any, g: Any, m: Any, v: Any, t: int) -> None:
 def tensor_by_tensor(workload: Workload, update: Any, *scalars: Any) -> Calls:
     if "options" in workload.spec or "zero_steps" in workload.spec:
         return
-    params = [w.ravel() for w in arrays(workload)]
-    tensors = [(w, w.copy(), np.zeros_like(w), np.zeros_like(w), *scalars) for w in params]
+    pairs = list(zip(arrays(workload), gradients(workload), strict=True))
+    if workload.spec.get("grad_order") != "F":
+        pairs = [(w.ravel(), g.ravel()) for w, g in pairs]
+    tensors = [(w, g, np.zeros_like(w), np.zeros_like(w), *scalars) for w, g in pairs]
 
     def step() -> None:
         for tensor in tensors:
@@ -103,7 +109,7 @@ def numba_loop(kind: str, real: Any, parallel: bool) -> Any:
 
 def numba(workload: Workload) -> Calls:
     real = np.dtype(workload.spec.get("dtype", "float32")).type
-    for parallel in (False, True):
+    for parallel in (False, True) * (workload.spec.get("grad_order") != "F"):
         yield from tensor_by_tensor(workload, numba_loop(workload.operation, real, parallel), 100.0)
 
 
@@ -113,13 +119,15 @@ def torch_step(workload: Workload, make: Any, **options: Any) -> Calls:
     if "zero_steps" in workload.spec:
         return
 
-    def tensors() -> list[Any]:  # PyTorch's own memory is aligned, which it prefers.
-        shared = map(torch.from_numpy, arrays(workload))
+    def tensors(source: Any) -> list[Any]:  # PyTorch's own memory is aligned, which it prefers.
+        shared = map(torch.from_numpy, source(workload))
         return [each if "offset" in workload.spec else each.clone() for each in shared]
 
-    params, limit = tensors(), options.pop("max_grad_norm", None)
-    for param, grad in zip(params, tensors(), strict=True):
+    params, limit = tensors(arrays), options.pop("max_grad_norm", None)
+    for param, grad in zip(params, tensors(gradients), strict=True):
         param.grad = grad
+    if workload.spec.get("grad_order") == "F" and options.pop("fused", False):
+        options["foreach"] = True  # The fused kernels pair values by their order in memory.
     optimizer = make(params, lr=LR, **options)
 
     def clipped_step() -> None:
@@ -146,7 +154,8 @@ def deepspeed(workload: Workload) -> Calls:
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     options = options_of(workload)
-    unsupported = "dtype" in workload.spec or options.keys() & {"amsgrad", "maximize"}
+    unusual = workload.spec.get("dtype") == "float64" or workload.spec.get("grad_order") == "F"
+    unsupported = unusual or options.keys() & {"amsgrad", "maximize"}
     if workload.operation == "Adam" and not unsupported:
         decoupled = options.pop("decoupled_decay", False)
         yield from torch_step(workload, DeepSpeedCPUAdam, adamw_mode=decoupled, **options)
@@ -155,8 +164,8 @@ def deepspeed(workload: Workload) -> Calls:
 def optax(workload: Workload) -> Calls:
     import optax
 
-    if "zero_steps" in workload.spec:
-        return
+    if "zero_steps" in workload.spec or workload.spec.get("grad_order") == "F":
+        return  # JAX would have put the gradient in order before the clock started.
     jax, options, stages = jax_module(), options_of(workload), []
     if "max_grad_norm" in options:
         stages.append(optax.clip_by_global_norm(options.pop("max_grad_norm")))

@@ -3,6 +3,7 @@
 import importlib.metadata
 import statistics
 from collections.abc import Iterable
+from pathlib import Path
 
 import fastdl
 from bench.workloads import WORKLOADS, Workload
@@ -12,12 +13,13 @@ from fastdl._kernels import runtime
 Times = dict[str, dict[str, float]]
 Row = dict[str, float]
 
+RESULTS = Path(__file__).parent / "results"
 PACKAGES = ["numpy", "torch", "deepspeed", "jax", "optax", "numba", "scikit-learn"]
 # Shown, but not peers: what a user would write by hand, and the limit.
 YARDSTICKS = ("Numba", "bare loop", "NumPy, products")
 
 
-def setting(passes: int) -> str:
+def setting() -> str:
     import cpuinfo
 
     installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
@@ -25,7 +27,7 @@ def setting(passes: int) -> str:
     cpu = cpuinfo.get_cpu_info()
     return (
         f"{cpu.get('brand_raw')} (family {cpu.get('family')}), {runtime.get_isa()}, "
-        f"{fastdl.get_num_threads()} threads; {versions}. Median of {passes} pass(es)."
+        f"{fastdl.get_num_threads()} threads; {versions}."
     )
 
 
@@ -45,11 +47,11 @@ def speedup(row: Row) -> float | None:
 
 def verdict(row: Row) -> str:
     """The goal is twice the fastest peer, or else ahead of all at 85% of the bare loop's speed."""
-    if (ratio := speedup(row)) is None or "bare loop" not in row:
+    if (ratio := speedup(row)) is not None and ratio < 1:
+        return "**behind**"
+    if ratio is None or "bare loop" not in row:
         return ""
     ours = row["fastdl"]
-    if ratio < 1:
-        return "**behind**"
     met = "2x" if ratio >= 2 else "memory" if row["bare loop"] / ours >= 0.85 else "**missed**"
     return met + (", **behind Numba**" if row.get("Numba", ours) < ours else "")
 
@@ -141,11 +143,25 @@ def loop_table(entries: dict[str, tuple[Workload, Row]]) -> str:
     return table(["µs", *names, "both / (matmul + kernel)"], rows)
 
 
-def everything(times: Times) -> str:
-    sections = [
+def worst(times: Times, count: int) -> str:
+    ratios = sorted((ratio, key) for key, row in times.items() if (ratio := speedup(row)))
+    rows = ([key, microseconds(our_time(times[key])), times_faster(r)] for r, key in ratios[:count])
+    middle = statistics.median(ratio for ratio, _ in ratios)
+    behind = sum(ratio < 1 for ratio, _ in ratios)
+    heading = (
+        f"Of {len(ratios)} rows, {behind} are behind a peer; the median speedup is {middle:.1f}x."
+    )
+    return f"{heading}\n\n{table(['the worst rows', 'fastdl, µs', 'speedup'], rows)}"
+
+
+def operations(times: Times) -> str:
+    return "\n\n".join(
         f"### {operation}\n\n{(loop_table if operation == 'Real loop' else kernel_table)(entries)}"
         for operation, entries in by_operation(times).items()
-    ]
-    if core_rows(times):
-        sections.append(f"### Summary\n\n{summary(times)}")
-    return "\n\n".join(sections)
+    )
+
+
+def everything(times: Times) -> str:
+    if all(WORKLOADS[key].drawn for key in times):
+        return worst(times, 30)
+    return operations(times) + (f"\n\n### Summary\n\n{summary(times)}" if core_rows(times) else "")

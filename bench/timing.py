@@ -40,7 +40,7 @@ def warm_up(call: Callable[[], object]) -> float:
     [
         (workload.id, contender, way)
         for workload in WORKLOADS.values()
-        if re.search(PATTERN, f"{workload.topic} {workload.id} {'core' * workload.core}")
+        if re.search(PATTERN, workload.description)
         for contender in contenders(workload.topic)
         if contender.partition(",")[0] == LIBRARY
         for way in range(WAYS.get(LIBRARY, 1))

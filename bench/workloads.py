@@ -1,6 +1,7 @@
 """The one table of work that every contender is timed on."""
 
 import itertools
+import random
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
@@ -11,11 +12,19 @@ class Workload(NamedTuple):
     operation: str
     name: str
     spec: dict[str, Any]
-    core: bool = True  # Core rows make the headline means; the others check breadth.
+    core: bool = True  # Core rows make the headline means.
+    drawn: bool = False  # At random, to find slow corners.
 
     @property
     def id(self) -> str:
         return f"{self.operation}: {self.name}"
+
+    @property
+    def description(self) -> str:
+        """What a pattern on the command line is matched against."""
+        return (
+            f"{self.topic} {self.id} {'drawn' if self.drawn else 'core' if self.core else 'broad'}"
+        )
 
 
 def dense_network(*widths: int) -> list[Shape]:
@@ -199,6 +208,48 @@ def loop_workloads() -> list[Workload]:
     ]
 
 
+def random_shape(rng: random.Random, size: float, ndim: int) -> Shape:
+    shares = [rng.random() + 0.1 for _ in range(ndim)]
+    return tuple(max(2, round(size ** (share / sum(shares)))) for share in shares)
+
+
+def drawn_workloads() -> list[Workload]:
+    """Seeded random shapes, dtypes and layouts, of 10 to 10^8 values."""
+    rng, rows = random.Random(0), []
+
+    def add(topic: str, operation: str, spec: dict[str, Any]) -> None:
+        name = ", ".join(f"{key} {value}" for key, value in spec.items())
+        rows.append(Workload(topic, operation, name, spec, core=False, drawn=True))
+
+    for exponent in [1 + k / 2 for k in range(15)]:
+        size = 10**exponent
+
+        def draw(low: int, high: int, size: float = size) -> dict[str, Any]:
+            dtype = rng.choice(["float32", "float64"]) if size < 5e7 else "float32"
+            return {"shape": random_shape(rng, size, rng.randint(low, high)), "dtype": dtype}
+
+        spec = draw(1, 4)
+        spec = {"shapes": [spec.pop("shape")], **spec, "grad_order": rng.choice("CCF")}
+        add("optim", rng.choice(["Momentum", "RMSprop", "Adam"]), spec)
+        for operation in ("forward", "backward", "inference"):
+            spec = draw(2, 5)
+            layout = rng.choice([{}, {"channels_last": True}, {"axis": 0}])
+            add("batchnorm", f"BatchNorm {operation}", spec | layout)
+        spec = draw(1, 3) | {"dtype": rng.choice(["uint8", "float32", "int64"][: 2 + (size < 5e7)])}
+        spec["axis"] = rng.randrange(len(spec["shape"]))
+        length = spec["shape"][spec["axis"]]
+        spec["batch"] = max(round(length ** rng.random()), length // 20_000)
+        add("shuffle", "Shuffling", spec)
+        if exponent in (1, 3, 5, 7):
+            for operation in OTHER_FUNCTIONS:
+                add("others", operation, draw(2, 2))
+    return rows
+
+
+OTHER_FUNCTIONS = [
+    "adam_update", "EMA.update", "BatchNorm layer", "Standardizer", "fold_batchnorm",
+    "take", "shuffle", "init.he", "save and load",
+]  # fmt: skip
 TABLES = (
     optimizer_workloads,
     batchnorm_workloads,
@@ -206,5 +257,6 @@ TABLES = (
     training_workloads,
     pytorch_workloads,
     loop_workloads,
+    drawn_workloads,
 )
 WORKLOADS = {workload.id: workload for table in TABLES for workload in table()}
