@@ -16,7 +16,7 @@ Every function takes:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -88,7 +88,8 @@ def _draw(
     rng: Seed,
     dtype: DTypeLike,
 ) -> Array:
-    shape = [integer(length, "a length in shape", 1) for length in np.atleast_1d(shape)]
+    lengths = shape if isinstance(shape, Iterable) else [shape]
+    shape = [integer(length, "a length in shape", 1) for length in lengths]
     inputs, outputs = weight_axes(len(shape), layout)
     size, dtype = math.prod(shape), float_dtype(dtype)
     variance = 1 / inverse_variance(size // shape[outputs], size // shape[inputs])

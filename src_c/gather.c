@@ -21,7 +21,6 @@ INLINE void copy_short(char *to, const char *from, size_t bytes, size_t piece) {
 /* Copies a cache line or more, and prefetches as much of `later`. */
 INLINE void copy_long(char *to, const char *from, size_t bytes, const char *later, bool streaming) {
     size_t i = -(uintptr_t)to % CACHE_LINE;
-    __builtin_prefetch(later);
     if (i)
         memcpy(to, from, CACHE_LINE);
     for (; i + CACHE_LINE <= bytes; i += CACHE_LINE) {
@@ -55,12 +54,14 @@ INLINE void copy_rows(request job, size_t cells, size_t bytes, size_t piece) {
     for (size_t i = 0; i < job.count; i++) {
         char *to = job.target + (ptrdiff_t)i * rows->target_stride;
         const char *from = source_row(rows, job.source, job.indices[i]);
-        const char *later =
-            source_row(rows, job.source, job.indices[smaller(i + ahead, job.known - 1)]);
-        if (piece)
-            __builtin_prefetch(later);
-        if (piece >= 16) /* Likely to straddle two lines. */
-            __builtin_prefetch(later + bytes - 1);
+        const char *later = from;
+        if (rows->prefetching) {
+            later = source_row(rows, job.source, job.indices[smaller(i + ahead, job.known - 1)]);
+            for (size_t k = 0; k <= piece; k += CACHE_LINE)
+                __builtin_prefetch(later + smaller(k, bytes - 1));
+            if (piece >= 16) /* Likely to straddle another line. */
+                __builtin_prefetch(later + bytes - 1);
+        }
         for (size_t cell = 0; cell < cells; cell++) {
             if (piece)
                 copy_short(to, from, bytes, piece);
@@ -86,8 +87,10 @@ static void gather(const fdl_rows *rows, char *target, const char *source, const
                    size_t count, size_t known) {
     const request job = {*rows, target, source, indices, count, known};
     size_t bytes = rows->cell_bytes;
-    if (bytes >= 128)
+    if (bytes >= 256)
         copy_rows(job, rows->cells, bytes, 0);
+    else if (bytes >= 128)
+        copy_short_rows(job, 128);
     else if (bytes >= 64)
         copy_short_rows(job, 64);
     else if (bytes >= 32)

@@ -41,8 +41,8 @@ enum {
     /* Publishing a job moves a few cache lines between cores, and shows what that costs: 6 times
      * more across chiplets than within one. The job's own small arrays then move as well. */
     HIDDEN_TRANSFERS = 4,
-    /* Going alone for this multiple of the time lost holds the loss to about 3%. */
-    REST_FACTOR = 32,
+    /* Going alone for this multiple of the time lost holds the loss under 1%. */
+    REST_FACTOR = 128,
     MAX_REST_NS = 200000000,
     /* Tasks keep buffers on the stack, and musl's default is only 128 KiB. */
     STACK_BYTES = 2 << 20,

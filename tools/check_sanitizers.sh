@@ -18,4 +18,4 @@ ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
     check address,undefined libasan.so
 # ThreadSanitizer can follow neither a BLAS's own barriers nor threads started after a fork.
 TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
-    check thread libtsan.so -k "not forked and not parallel_grid and not smallest_stack"
+    check thread libtsan.so -k "not forked and not parallel_grid"

@@ -6,6 +6,7 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from numpy cimport ndarray
 
+from .arrays cimport view_of
 from .gather cimport Source
 
 cnp.import_array()
@@ -27,6 +28,8 @@ cdef class Dataset:
         self.sources = tuple([Source(arrays[k], axes[k], name_of(k)) for k in range(len(arrays))])
         self.rows = (<Source>self.sources[0]).rows
         for source in self.sources:
+            if cnp.PyArray_Check(source.array):
+                source.array = view_of(source.array)
             if source.rows != self.rows:
                 lengths = [each.rows for each in self.sources]
                 raise ValueError(f"the arrays must be equally long on axis {axis}, not {lengths}")

@@ -3,7 +3,7 @@
 cimport numpy as cnp
 from cpython.pystate cimport PyThreadState
 
-from .arrays cimport any_array, axis_of, memory_order, view_of, writable_array
+from .arrays cimport any_array, axis_of, memory_order, writable_array
 from .loops cimport ceil_div, fdl_gather_loops, fdl_rows, round_up
 from .outputs cimport new_output, should_stream
 from .overlap cimport check_apart
@@ -19,6 +19,7 @@ cnp.import_array()
 cdef enum:
     ITEM_REFCOUNT = 1  # NumPy's flag for a dtype that holds references.
     LINE = 64
+    NEAR_BYTES = 512 << 10  # Prefetching from a smaller source cost more than it saved.
     CHUNK_BYTES = 32 << 10
     # Rows longer than this are cut, so that threads can share even one of them.
     PIECE_BYTES = 256 << 10
@@ -130,7 +131,7 @@ cdef class Source:
             self.array = value if indexable else value.asformat("csc" if self.axis else "csr")
             self.rows = value.shape[self.axis]
             return
-        cdef ndarray array = view_of(any_array(value, name))
+        cdef ndarray array = any_array(value, name)
         if array.ndim == 0:
             raise TypeError(f"{name} must be an array with rows, not {type(value).__name__}")
         self.array, self.axis = array, axis_of(array, axis, name)
@@ -179,6 +180,7 @@ cdef class Source:
         job.loops, job.target, job.source = isa().gather, target.data, source.data
         job.indices, job.count, job.known = indices, target.shape[self.axis], known
         plan_axes(&job, target, source, self.axis, self.axes)
+        job.rows.prefetching = cnp.PyArray_NBYTES(source) > NEAR_BYTES
         job.rows.streaming = should_stream(2 * cnp.PyArray_NBYTES(target))
         job.total = job.count
         for k in range(job.ndim):

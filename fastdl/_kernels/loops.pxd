@@ -81,7 +81,7 @@ cdef extern from "loops.h" nogil:
         Py_ssize_t source_stride, target_stride
         size_t cells, cell_bytes
         Py_ssize_t source_cell_stride, target_cell_stride
-        bint streaming
+        bint prefetching, streaming
 
     ctypedef struct fdl_gather_loops:
         void (*gather)(

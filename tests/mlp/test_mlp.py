@@ -168,7 +168,15 @@ def test_a_function_is_refused_before_writing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_ctrl_c_leaves_a_whole_model():
+@pytest.fixture
+def ctrl_c_works():
+    """A process started in the background inherits a SIGINT that is ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_leaves_a_whole_model(ctrl_c_works):
     def rate(step):
         if step == 10 and not interrupts:
             interrupts.append(signal.raise_signal(signal.SIGINT))

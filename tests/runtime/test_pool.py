@@ -114,6 +114,7 @@ def test_workers_start_lazily_and_do_not_hold_up_exit():
     assert run_python(code).stdout.split() == ["0", "True"]
 
 
+@pytest.mark.measures_memory
 def test_a_thread_with_the_smallest_stack():
     code = """
         import os, threading, numpy as np, fastdl
