@@ -40,7 +40,8 @@ enum {
     MAX_CREDIT_NS = 4000000,
     /* Publishing a job moves a few cache lines between cores, and shows what that costs: 6 times
      * more across chiplets than within one. The job's own small arrays then move as well. */
-    HIDDEN_TRANSFERS = 4,
+    HIDDEN_TRANSFERS = 10,
+    MAX_TRANSFER_NS = 500,
     /* Going alone for this multiple of the time lost holds the loss under 1%. */
     REST_FACTOR = 128,
     MAX_REST_NS = 200000000,
@@ -282,7 +283,7 @@ static void share(request wanted, int width, int64_t start) {
     if (pool.workers < width - 1)
         start_workers(width - 1);
     publish(wanted, width);
-    int64_t hidden = HIDDEN_TRANSFERS * at_most(now_ns() - start, PATIENCE_NS);
+    int64_t hidden = HIDDEN_TRANSFERS * at_most(now_ns() - start, MAX_TRANSFER_NS);
     for (int home = 1; home < width && home <= pool.workers; home++)
         wake(&seats[home]);
 
@@ -299,6 +300,9 @@ static void share(request wanted, int width, int64_t start) {
         end = pause_since(own_start + busy, end);
     }
 
+    /* Help that comes late scatters the data over caches, and slows the chunks timed here. */
+    if (own > chunks - chunks / 4)
+        hidden += busy / 8;
     int64_t alone = own ? (int64_t)((double)busy * chunks / own) : end - start;
     settle_account(alone - (end - start) - hidden, end);
 }
