@@ -46,7 +46,7 @@ static void activate(const fdl_activation *shared, size_t first_row, size_t end_
 
 /* Gradients this small change no weight, but their products are subnormal, which slows a BLAS. */
 INLINE vec flush_faint(vec gradient) {
-    return zero_where(magnitude(gradient) < (real)ldexp(1, -REAL_MAX_EXP * 3 / 4), gradient);
+    return zero_where(magnitude(gradient) < (real)power_of_2(-REAL_MAX_EXP * 3 / 4), gradient);
 }
 
 INLINE vec backward_vector(const fdl_activation *job, size_t i, size_t count) {

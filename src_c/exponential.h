@@ -15,7 +15,7 @@ typedef struct {
 INLINE exponential_parts split_exponential(vec x) {
     x = -at_least(-at_least(x, splat(-EXPONENT_LIMIT)), splat(-EXPONENT_LIMIT));
     /* Adding this rounds to an integer n, and leaves n plus the exponent's bias in the low bits. */
-    const real rounder = ldexp(1.5, REAL_DIGITS - 1) + (REAL_MAX_EXP - 1);
+    const real rounder = 1.5 * power_of_2(REAL_DIGITS - 1) + (REAL_MAX_EXP - 1);
     vec shifted = multiply_add(x, splat(1.4426950408889634), splat(rounder)), n = shifted - rounder;
     /* ln 2 in two parts, the first so short that its product with n is exact. */
     const double ln2_high = FDL_REAL_BITS == 32 ? 0x1.62ep-1 : 0x1.62e42feep-1;

@@ -12,14 +12,14 @@
 #endif
 
 /* A zoom that brings the square of any finite difference, or of any but 0, into range. */
-#define FAR ldexp(1, REAL_MAX_EXP * 11 / 16)
+#define FAR power_of_2(REAL_MAX_EXP * 11 / 16)
 /* A mean square below this may have lost digits to underflow. */
-#define FAINT ldexp(1, -REAL_MAX_EXP * 25 / 32)
+#define FAINT power_of_2(-REAL_MAX_EXP * 25 / 32)
 /* A deviation or a gain within this factor of 1 leaves its products with gradients in range. */
-#define USUAL ldexp(1, REAL_MAX_EXP / 8)
-#define USUAL_GAIN ldexp(1, REAL_MAX_EXP / 2)
+#define USUAL power_of_2(REAL_MAX_EXP / 8)
+#define USUAL_GAIN power_of_2(REAL_MAX_EXP / 2)
 /* Subtracting a pivot below this from a finite value cannot overflow. */
-#define SAFE_PIVOT ldexp(1, REAL_MAX_EXP - REAL_DIGITS - 2)
+#define SAFE_PIVOT power_of_2(REAL_MAX_EXP - REAL_DIGITS - 2)
 
 INLINE real *by_feature(const fdl_group *group, int coefficient) {
     return (real *)group->by_feature[coefficient];

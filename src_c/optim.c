@@ -165,7 +165,7 @@ INLINE double sum_squares(const real *values, size_t size, real zoom, real *peak
 }
 
 static fdl_norm norm(const char *values, size_t size) {
-    const real safe = ldexp(1, REAL_MAX_EXP / 4);
+    const real safe = power_of_2(REAL_MAX_EXP / 4);
     real peak, zoom = 1;
     double sum = sum_squares((const real *)values, size, 1, &peak);
     if (isnan(sum))

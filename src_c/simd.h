@@ -69,9 +69,17 @@ INLINE size_t smaller(size_t a, size_t b) {
     return a < b ? a : b;
 }
 
+/* Unlike ldexp, every compiler folds this to a constant. */
+INLINE double power_of_2(int exponent) {
+    uint64_t bits = (uint64_t)(exponent + DBL_MAX_EXP - 1) << (DBL_MANT_DIG - 1);
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
 /* A normal power of 2 that brings a finite `size` above 0 as near to 1 as one can. */
 INLINE real reciprocal_power(double size) {
-    return ldexp(1, (int)fmax(2 - REAL_MAX_EXP, fmin(REAL_MAX_EXP - 2, -ilogb(size))));
+    return power_of_2((int)fmax(2 - REAL_MAX_EXP, fmin(REAL_MAX_EXP - 2, -ilogb(size))));
 }
 
 INLINE vec splat(real value) {
