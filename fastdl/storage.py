@@ -19,7 +19,7 @@ import numpy as np
 
 from fastdl._kernels.arrays import any_array
 
-# json and zipfile are imported where they are used: they would double the time to import fastdl.
+# json and zipfile are imported where they are used: they would slow the import of fastdl.
 if TYPE_CHECKING:
     from zipfile import ZipFile
 

@@ -139,8 +139,8 @@ INLINE double set_forward(const fdl_group *group, size_t k, double deviation, do
 }
 
 INLINE bool is_unusual(double mean, double deviation, double gain) {
-    return (deviation > USUAL) | (deviation < 1 / USUAL) | (fabs(mean) > SAFE_PIVOT) |
-           (fabs(gain) > USUAL_GAIN) | ((fabs(gain) < 1 / USUAL_GAIN) & (gain != 0));
+    int faults = (deviation > USUAL) + (deviation < 1 / USUAL) + (fabs(mean) > SAFE_PIVOT);
+    return faults + (fabs(gain) > USUAL_GAIN) + (fabs(gain) < 1 / USUAL_GAIN) * (gain != 0);
 }
 
 /* Zooms a feature until d is about its standardized value. */

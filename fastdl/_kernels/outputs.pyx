@@ -35,7 +35,7 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef enum:
     ALIGNMENT = 64
-    # Switching allocators takes 0.2 us, which aligned stores repay from about here.
+    # Below this, a kernel is too short to repay switching allocators for its output.
     HOOKED_BYTES = 32 << 10
     MAX_BLOCKS = 64
     # Arrays that together outgrow a common last-level cache leave no room for their output.

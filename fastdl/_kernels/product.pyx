@@ -24,7 +24,7 @@ cdef extern from "numpy/ufuncobject.h":
 
 
 cdef enum:
-    # Strips of fewer multiply-adds than this ran slower shared than alone.
+    # Multiply-adds: about 10 microseconds, well above the cost of handing a strip to a worker.
     STRIP_WORK = 1 << 20
     # A BLAS kernel's tile divides this.
     GRAIN = 16

@@ -16,7 +16,7 @@ from fastdl.mlp.network import EPS, Dense, Network, Normalization
 
 # Enough rows to repay a BLAS for packing the weights, unless the layers are very wide.
 _ROWS, _VALUES = 1024, 1 << 22
-# Folding, and taking over the threads, each cost about as much as predicting a few dozen rows.
+# Folding copies the weights, and taking over the threads has a fixed cost: both need many rows.
 _MANY_ROWS = 512
 
 
