@@ -1,6 +1,7 @@
 """Measurements that are not races against a peer: `python -m bench.probes NAME`."""
 
 import multiprocessing
+import os
 import resource
 import statistics
 import subprocess
@@ -121,7 +122,10 @@ def import_time() -> str:
     code = (
         "import time, numpy; t = time.perf_counter(); import fastdl; print(time.perf_counter() - t)"
     )
-    times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(15)]
+    with tempfile.TemporaryDirectory() as cache:  # An installed package has its bytecode.
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        command = [sys.executable, "-c", code]
+        times = [float(subprocess.check_output(command, env=environment)) for _ in range(15)]
     return f"`import fastdl` adds {statistics.median(times) * 1e3:.0f} ms to NumPy's own import."
 
 
