@@ -38,6 +38,11 @@ def twins(kind, **settings):
     return [getattr(module, kind)(**settings) for module in (ours, neural_network)]
 
 
+def assert_close(actual, expected, **tolerances):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert_allclose(actual, expected, **tolerances)
+
+
 def assert_alike(actual, expected, X, tolerance=1e-9):
     for name, value in vars(expected).items():
         if name.endswith("_") and name not in ("coefs_", "intercepts_"):
@@ -47,11 +52,9 @@ def assert_alike(actual, expected, X, tolerance=1e-9):
     for pair in zip(
         actual.coefs_ + actual.intercepts_, expected.coefs_ + expected.intercepts_, strict=True
     ):
-        assert_allclose(*pair, atol=tolerance, strict=True)
+        assert_close(*pair, atol=tolerance)
     method = "predict_proba" if hasattr(expected, "classes_") else "predict"
-    assert_allclose(
-        getattr(actual, method)(X), getattr(expected, method)(X), 10 * tolerance, strict=True
-    )
+    assert_close(getattr(actual, method)(X), getattr(expected, method)(X), rtol=10 * tolerance)
     if method == "predict_proba":
         assert_same_bits(actual.predict(X), expected.predict(X))
 
