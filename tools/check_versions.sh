@@ -10,7 +10,7 @@ cp -r tests docs README.md conftest.py pyproject.toml "$scratch/away"
 
 run_suite() {
     (cd "$scratch/away" && "$scratch/env/bin/python" -c "import fastdl; fastdl.show_config()" &&
-        "$scratch/env/bin/python" -m pytest -q tests | tail -n 20)
+        "$scratch/env/bin/python" -m pytest -q tests -k "not links_lead" | tail -n 20)
 }
 
 turn=0

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 RNG = np.random.default_rng(0)
 X, WEIGHTS = RNG.normal(size=(230, 6)), RNG.random(230)
 TARGETS = {
-    "multiclass": ("MLPClassifier", np.array(list("abc"))[X[:, :3].argmax(1)], {}),
+    "multiclass": ("MLPClassifier", 10 * X[:, :3].argmax(1), {}),
     "binary": ("MLPClassifier", np.where(X[:, 0] > X[:, 1], 7, -2), {}),
     "multilabel": ("MLPClassifier", (X[:, :3] > 0).astype(int), {}),
     "one target": ("MLPRegressor", X[:, 0] * X[:, 1], {}),
@@ -101,7 +101,7 @@ def test_lbfgs_follows_scikit_learns(target):
 def test_containers(container, tolerance):
     pair = twins("MLPClassifier")
     assert_alike(
-        *(each.fit(container(X), TARGETS["multiclass"][1]) for each in pair),
+        *(each.fit(container(X), TARGETS["multiclass"][1].astype(str)) for each in pair),
         container(X),
         tolerance,
     )
