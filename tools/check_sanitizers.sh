@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the suite on a build with AddressSanitizer and UndefinedBehaviorSanitizer, and on one with
-# ThreadSanitizer. Needs GCC on Linux.
+# ThreadSanitizer. Needs GCC on Linux. The argument `address` or `thread` runs only that one.
 source "$(dirname "$0")/common.sh"
 copy_checkout
 
@@ -13,9 +13,14 @@ check() {
         "$python" -m pytest -q --capture=sys -m "not huge and not measures_memory" "$@" | tail -n 20
 }
 
-# The interpreter keeps memory until it exits; the suite looks for leaks in its own way.
-ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
-    check address,undefined libasan.so
-# ThreadSanitizer can follow neither a BLAS's own barriers nor threads started after a fork.
-TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
-    check thread libtsan.so -k "not forked and not parallel_grid"
+for sanitizer in ${@:-address thread}; do
+    if [[ $sanitizer == address ]]; then
+        # The interpreter keeps memory until it exits; the suite looks for leaks in its own way.
+        ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
+            check address,undefined libasan.so
+    else
+        # It can follow neither a BLAS's or OpenMP's barriers, nor threads started after a fork.
+        TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
+            check thread libtsan.so -k "not forked and not parallel_grid and not pytorch"
+    fi
+done
