@@ -76,7 +76,7 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
             self._start(X.shape[1], dtype, random)
         elif placement(self.batchnorm) != self._placement:
             raise ValueError("batchnorm cannot change once training has begun")
-        network = self._network(dtype, "CAWE")
+        network = self._network(dtype, ["C", "A", "W", "E"])
         self.coefs_, self.intercepts_ = network.params["weights"], network.params["biases"]
         self.batchnorm_ = {
             name: (network.params | network.statistics)[name] for name in _NO_BATCHNORM
