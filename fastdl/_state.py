@@ -1,6 +1,6 @@
 """What every `load_state_dict` checks before it changes anything."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -27,3 +27,10 @@ def copy_for(target: Array, value: object, name: str) -> Array:
             return array.astype(target.dtype)
     except FloatingPointError:
         raise ValueError(f"{name} holds values too large for {target.dtype}") from None
+
+
+def copy_into(targets: Sequence[Array], values: Iterable[object], names: Iterable[str]) -> None:
+    """Assigns each value to its target, or raises with none assigned."""
+    copies = list(map(copy_for, targets, values, names))
+    for target, array in zip(targets, copies, strict=True):
+        target[...] = array

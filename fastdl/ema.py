@@ -11,7 +11,7 @@ from fastdl._kernels.arrays import as_floats
 from fastdl._kernels.optim import Averager
 from fastdl._kernels.scalars import flag, fraction, integer
 from fastdl._kernels.tree import Tree
-from fastdl._state import check_keys, copy_for
+from fastdl._state import check_keys, copy_into
 from fastdl._types import Array, Nested, State
 
 
@@ -93,10 +93,8 @@ class EMA:
             tree, targets = averager._tree, [*averager._current(), *averager.residuals]
             values = [v for key in ("value", "residual") for v in tree.flatten(state[key], key)]
             names = tree.names("state['value']") + tree.names("state['residual']")
-            copies = list(map(copy_for, targets, values, names))
             with averager._exclusively():
-                for target, array in zip(targets, copies, strict=True):
-                    target[...] = array
+                copy_into(targets, values, names)
         vars(self).update(vars(loaded))
 
     def __reduce__(self) -> tuple[Any, ...]:

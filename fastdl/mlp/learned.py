@@ -9,7 +9,7 @@ import numpy as np
 from fastdl._buffers import aligned_zeros
 from fastdl._kernels.scalars import finite, flag, integer
 from fastdl._kernels.tree import Tree
-from fastdl._state import check_keys, copy_for
+from fastdl._state import check_keys, copy_into
 from fastdl._types import Array, State
 from fastdl.mlp.inputs import Scaling
 from fastdl.mlp.network import Arrays, Network, Placement, fresh_normalization
@@ -65,22 +65,14 @@ class Learned:
     def restore_arrays(self, copies: Mapping[str, Any]) -> None:
         tree = Tree(self._arrays())
         targets, values = tree.flatten(self._arrays(), ""), tree.flatten(copies, "arrays")
-        checked = list(map(copy_for, targets, values, tree.names("arrays")))
-        for target, array in zip(targets, checked, strict=True):
-            target[...] = array
+        copy_into(targets, values, tree.names("arrays"))
 
     def state_dict(self) -> State:
-        classes = self.classes
         return {
             "arrays": self.copy_arrays(),
             "optimizer": self.optimizer.state_dict(),
             "progress": dict(vars(self.progress)),
-            # A file holds no array of objects, but it holds their list.
-            "classes": classes
-            if classes is None
-            else classes.tolist()
-            if classes.dtype.hasobject
-            else classes.copy(),
+            "classes": None if self.classes is None else _storable(self.classes),
             "flat_targets": self.flat_targets,
             "columns": self.columns and list(self.columns),
         }
@@ -101,3 +93,8 @@ class Learned:
                 raise ValueError(
                     f"the state has {self.classes.size} classes for {self.widths[-1]} outputs"
                 )
+
+
+def _storable(classes: Array) -> Any:
+    """A file holds no array of objects, but it holds their list."""
+    return classes.tolist() if classes.dtype.hasobject else classes.copy()

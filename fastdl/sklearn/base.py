@@ -173,9 +173,8 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
     def _checked(self, X: Any) -> Matrix:
         # scikit-learn's checks take longer than predicting a row, and have nothing to say of this.
         plain = type(X) is np.ndarray and X.dtype in _FLOATS and X.ndim == 2 and len(X)
-        if not (plain and hasattr(self, "coefs_") and X.shape[1] == len(self.coefs_[0])) or hasattr(
-            self, "feature_names_in_"
-        ):
+        fits = plain and hasattr(self, "coefs_") and X.shape[1] == len(self.coefs_[0])
+        if not fits or hasattr(self, "feature_names_in_"):
             check_is_fitted(self, "coefs_")
             X = validate_data(self, X, reset=False, accept_sparse="csr", ensure_all_finite=False)
         return checked_matrix(X)
