@@ -38,7 +38,7 @@ def shares(workload: Workload) -> list[float]:
     epoch = next(training.ours(workload))
     epoch()
     with (
-        mock.patch.object(Adam, "_step_with_l2", timed("optimizer", Adam._step_with_l2)),
+        mock.patch.object(Adam, "step", timed("optimizer", Adam.step)),
         mock.patch.multiple(
             tape,
             multiply=timed("products", product.multiply),

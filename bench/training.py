@@ -74,14 +74,14 @@ def products(workload: Workload, in_strips: bool) -> Calls:
     batch, operands = workload.spec["batch"], []
     for depth, (n, m) in enumerate(layer_shapes(workload)):
         x, dx, z, dz = (noise((batch, width), workload) for width in (n, n, m, m))
-        W, dW = (noise((n, m), workload) for _ in range(2))
+        W, dW = (noise((m, n), workload).T for _ in range(2))
         operands += [(x, W, z), (x.T, dz, dW), (dz, W.T, dx)][: 3 if depth else 2]
     operands *= -(-workload.spec["shape"][0] // batch)
 
     def on_our_threads() -> None:
-        with own_threads() as strips:
+        with own_threads() as cuts:
             for a, b, out in operands:
-                multiply(a, b, out, strips)
+                multiply(a, b, out, *cuts)
 
     def on_the_blas() -> None:
         for a, b, out in operands:

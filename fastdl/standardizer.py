@@ -49,6 +49,13 @@ class Standardizer:
     def var(self) -> Array:
         return self._fitted()[1]
 
+    @property
+    def effective_var(self) -> Array:
+        """The variance that `transform` uses: `var`, but 1 for a constant feature."""
+        # 0.1 beside 0.3 - 0.2 is a constant too, and dividing by its deviation would wreck it.
+        constant = np.sqrt(self.var) <= 2 * np.finfo(float).eps * abs(self.mean)
+        return np.where(constant, 1.0, self.var)
+
     def fit(self, X: ArrayLike) -> Standardizer:
         """Takes the statistics of X, and forgets any earlier ones."""
         fresh = Standardizer(axis=self.axis).partial_fit(X)
@@ -77,8 +84,9 @@ class Standardizer:
 
     def transform(self, X: ArrayLike, *, out: Array | None = None) -> Array:
         """Standardizes X. `out` may be X itself."""
+        X = self._checked(X)
         return kernels.inference(
-            X, None, None, self.mean, self._divisor(), self.axis, 0, False, out
+            X, None, None, self.mean, self.effective_var, self.axis, 0, False, out
         )
 
     def fit_transform(self, X: ArrayLike) -> Array:
@@ -86,7 +94,8 @@ class Standardizer:
 
     def inverse_transform(self, X: ArrayLike, *, out: Array | None = None) -> Array:
         """Undoes `transform`. `out` may be X itself."""
-        zeros, scale = np.zeros_like(self.mean), np.sqrt(self._divisor())
+        X = self._checked(X)
+        zeros, scale = np.zeros_like(self.mean), np.sqrt(self.effective_var)
         return kernels.inference(X, scale, self.mean, zeros, zeros, self.axis, 1, False, out)
 
     def state_dict(self) -> State:
@@ -109,15 +118,20 @@ class Standardizer:
     def __repr__(self) -> str:
         return f"Standardizer(axis={self.axis})"
 
+    def _checked(self, X: ArrayLike) -> Array:
+        array, features = real_array(X, "X"), len(self.mean)
+        if (
+            array.ndim > 1
+            and -array.ndim <= self.axis < array.ndim
+            and array.shape[self.axis] != features
+        ):
+            raise ValueError(f"X has {array.shape[self.axis]} features, not {features}")
+        return array
+
     def _fitted(self) -> list[Array]:
         if not self.count:
             raise RuntimeError("this Standardizer has seen no data; call fit first")
         return list(self._moments)
-
-    def _divisor(self) -> Array:
-        # 0.1 beside 0.3 - 0.2 is a constant too, and dividing by its deviation would wreck it.
-        constant = np.sqrt(self.var) <= 2 * np.finfo(float).eps * abs(self.mean)
-        return np.where(constant, 1.0, self.var)
 
 
 def _pieces(X: Array, axis: int) -> list[Array]:

@@ -88,32 +88,42 @@ static void backward(const fdl_activation *shared, size_t first_column, size_t e
         ((real *)job.bias)[first_column + k] = totals[k];
 }
 
-INLINE double softmax_row(real *z, size_t width, const int64_t *label, real scale) {
-    vec peaks = splat(z[0]);
-    for (size_t i = 0; i < width; i += LANES) {
-        size_t count = smaller(width - i, LANES);
-        peaks = at_least(where(first_lanes(count), load(z + i, count), peaks), peaks);
-    }
+/* What the first pass over a row of softmax leaves for the second. */
+typedef struct {
+    vec last; /* Kept from memory: the next row's load would wait for a masked store so near. */
+    double total, margin; /* The sum of e^(z - peak), and peak - z[label]. */
+} softmax_row;
+
+INLINE softmax_row exponentiate_row(real *z, size_t width, const int64_t *label) {
+    size_t last = (width - 1) / LANES * LANES;
+    mask used = first_lanes(width - last);
+    vec rest = load(z + last, width - last), peaks = where(used, rest, splat(z[0]));
+    for (size_t i = 0; i < last; i += LANES)
+        peaks = at_least(load(z + i, LANES), peaks);
     real peak = largest_lane(peaks), chosen = label ? z[*label] : 0;
     double totals[LANES] = {0};
-    for (size_t i = 0; i < width; i += LANES) {
-        size_t count = smaller(width - i, LANES);
-        vec e = zero_where(~first_lanes(count), exponential(load(z + i, count) - peak));
+    for (size_t i = 0; i < last; i += LANES) {
+        vec e = exponential(load(z + i, LANES) - peak);
         add_lanes(totals, e);
-        store(z + i, e, count);
+        store(z + i, e, LANES);
     }
-    double total = sum_lanes(totals);
+    rest = zero_where(~used, exponential(rest - peak));
+    add_lanes(totals, rest);
+    return (softmax_row){rest, sum_lanes(totals), peak - chosen};
+}
+
+/* Writes the probabilities, or with a label their gradient. */
+INLINE void finish_row(real *z, size_t width, const softmax_row *row, const int64_t *label,
+                       real scale) {
     for (size_t i = 0; i < width; i += LANES) {
-        size_t count = smaller(width - i, LANES);
-        vec p = load(z + i, count) * (real)(1 / total);
+        vec p = (i + LANES < width ? load(z + i, LANES) : row->last) * (real)(1 / row->total);
         if (label) {
             size_t lane = (size_t)*label - i;
             mask is_label = lane < LANES ? first_lanes(lane + 1) ^ first_lanes(lane) : (mask){0};
             p = flush_faint(where(is_label, p - 1, p) * scale);
         }
-        store(z + i, p, count);
+        store(z + i, p, smaller(width - i, LANES));
     }
-    return label ? log(total) + (peak - chosen) : 0;
 }
 
 INLINE double elementwise_row(fdl_loss_kind kind, real *z, const real *y, size_t width,
@@ -140,20 +150,41 @@ INLINE double elementwise_row(fdl_loss_kind kind, real *z, const real *y, size_t
     return total;
 }
 
+INLINE double row_scale(const fdl_loss *job, size_t row) {
+    return job->weights ? job->scale * ((const real *)job->weights)[row] : job->scale;
+}
+
+/* A narrow row is one long chain of dependent steps. A pass over a band lets rows overlap. */
+enum { BAND = 16 };
+
+INLINE double softmax_band(const fdl_loss *job, size_t first_row, size_t rows) {
+    real *z = (real *)job->outputs + first_row * job->width;
+    const int64_t *labels = job->targets ? (const int64_t *)job->targets + first_row : NULL;
+    softmax_row sums[BAND];
+    double total = 0;
+    for (size_t k = 0; k < rows; k++)
+        sums[k] = exponentiate_row(z + k * job->width, job->width, labels ? labels + k : NULL);
+    for (size_t k = 0; k < rows; k++)
+        finish_row(z + k * job->width, job->width, &sums[k], labels ? labels + k : NULL,
+                   row_scale(job, first_row + k));
+    for (size_t k = 0; labels && k < rows; k++)
+        total += row_scale(job, first_row + k) * (log(sums[k].total) + sums[k].margin);
+    return total;
+}
+
 static double loss(const fdl_loss *shared, size_t first_row, size_t end_row) {
     const fdl_loss job = *shared;
     double total = 0;
+    if (job.kind == FDL_SOFTMAX) {
+        for (size_t row = first_row; row < end_row; row += BAND)
+            total += softmax_band(&job, row, smaller(end_row - row, BAND));
+        return total;
+    }
     for (size_t row = first_row; row < end_row; row++) {
         real *z = (real *)job.outputs + row * job.width;
-        double scale = job.weights ? job.scale * ((const real *)job.weights)[row] : job.scale;
-        if (job.kind != FDL_SOFTMAX)
-            total +=
-                scale * elementwise_row(job.kind, z, (const real *)job.targets + row * job.width,
-                                        job.width, scale);
-        else
-            total +=
-                scale * softmax_row(z, job.width,
-                                    job.targets ? (const int64_t *)job.targets + row : NULL, scale);
+        const real *y = (const real *)job.targets + row * job.width;
+        double scale = row_scale(&job, row);
+        total += scale * elementwise_row(job.kind, z, y, job.width, scale);
     }
     return total;
 }

@@ -19,7 +19,7 @@ from .loops cimport (
     itemsize_of,
     round_up,
 )
-from .runtime cimport isa, parallel, release_gil, restore_gil
+from .runtime cimport isa, parallel, release_gil, restore_gil, threads
 from .tiling cimport locate_tile, plan_tiles
 
 import numpy as np
@@ -51,6 +51,7 @@ cdef struct Job:
     const fdl_isa* loops
     int formula
     Measure* measures  # One per chunk; NULL to update.
+    unsigned char* order  # The chunk at each place of the pool's list. NULL for their own order.
 
 
 cdef ndarray readable_floats(object value, str name, ndarray param):
@@ -191,8 +192,9 @@ cdef size_t tensor_at(const Job* job, size_t position) noexcept nogil:
     return low
 
 
-cdef void run_chunk(void* context, size_t chunk) noexcept nogil:
+cdef void run_chunk(void* context, size_t place) noexcept nogil:
     cdef const Job* job = <const Job*>context
+    cdef size_t chunk = job.order[place] if job.order else place
     cdef size_t begin = chunk * job.chunk_size, end = begin + job.chunk_size, first, last, k
     cdef Measure total = Measure(0, 0, 0)
     cdef const Tensor* tensor
@@ -226,9 +228,39 @@ cdef void plan(Job* job) noexcept:
     job.chunks = ceil_div(position, job.chunk_size)
 
 
+cdef void deal(Job* job, size_t shares) noexcept:
+    """Orders the chunks so that the nth thread gets the nth share of every large tensor.
+
+    That is the share which it wrote as a gradient, and which it will next read as weights.
+    """
+    cdef unsigned char share_of[MAX_CHUNKS]
+    cdef size_t places[MAX_CHUNKS + 1]
+    cdef size_t chunk, share, middle, k = 0
+    cdef const Tensor* tensor
+    memset(places, 0, (shares + 1) * sizeof(size_t))
+    for chunk in range(job.chunks):
+        middle = chunk * job.chunk_size + job.chunk_size // 2
+        while k + 1 < job.count and job.tensors[k + 1].start <= middle:
+            k += 1
+        tensor, share = &job.tensors[k], 0
+        if tensor.size >= shares * job.chunk_size:
+            share = min((middle - tensor.start) * shares // tensor.size, shares - 1)
+        share_of[chunk] = share
+        places[share + 1] += 1
+    for share in range(shares):
+        places[share + 1] += places[share]
+    for chunk in range(job.chunks):
+        job.order[places[share_of[chunk]]] = chunk
+        places[share_of[chunk]] += 1
+
+
 cdef void run(Job* job) noexcept:
+    cdef unsigned char order[MAX_CHUNKS]
     cdef PyThreadState* state
     plan(job)
+    if job.count > 1 and job.chunks > <size_t>threads() > 1:
+        job.order = order
+        deal(job, threads())
     state = release_gil(job.traffic)
     # Measuring ends where updating begins, with those gradients still in cache.
     parallel(run_chunk, job, job.chunks, job.traffic, job.measures != NULL)
@@ -238,7 +270,7 @@ cdef void run(Job* job) noexcept:
 cdef Measure measure(Tensor* tensors, size_t count) noexcept:
     cdef Measure measures[MAX_CHUNKS]
     cdef Measure total = Measure(0, 0, 0)
-    cdef Job job = Job(tensors, count, 0, 0, 0, isa(), 0, &measures[0])
+    cdef Job job = Job(tensors, count, 0, 0, 0, isa(), 0, &measures[0], NULL)
     cdef size_t chunk
     run(&job)
     for chunk in range(job.chunks):
@@ -247,14 +279,14 @@ cdef Measure measure(Tensor* tensors, size_t count) noexcept:
 
 
 cdef void update(Tensor* tensors, size_t count, int formula) noexcept:
-    cdef Job job = Job(tensors, count, 0, 0, 0, isa(), formula, NULL)
+    cdef Job job = Job(tensors, count, 0, 0, 0, isa(), formula, NULL, NULL)
     run(&job)
 
 
 def plan_chunks(size_t size):
     """The size and the number of the chunks for a tensor, which need not fit in memory."""
     cdef Tensor tensor
-    cdef Job job = Job(&tensor, 1, 0, 0, 0, isa(), 0, NULL)
+    cdef Job job = Job(&tensor, 1, 0, 0, 0, isa(), 0, NULL, NULL)
     memset(&tensor, 0, sizeof(Tensor))
     tensor.size = size
     plan(&job)

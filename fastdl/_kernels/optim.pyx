@@ -250,9 +250,9 @@ cdef class Stepper(Model):
     cdef Rule _rule
     cdef tuple _state
     cdef object _lr, _grad_norm
-    cdef double _max_grad_norm
+    cdef double _max_grad_norm, _l2
     cdef ndarray _decays, _skips
-    cdef Py_ssize_t _steps
+    cdef Py_ssize_t _steps, _l2_count
 
     def _configure(self, Rule rule not None, tuple state, decays, max_grad_norm, steps, skips):
         """Takes new settings and counts, all or none. `state` has a tuple or None per slot."""
@@ -310,20 +310,17 @@ cdef class Stepper(Model):
         `grads` nests like the parameters. None leaves a parameter, its state and its own step
         count alone. If this raises, nothing has changed.
         """
-        self._exclusive_step(grads, 0, 0)
-
-    def _step_with_l2(self, grads, double l2, Py_ssize_t count):
-        """A step in which the first `count` gradients also have l2 times their parameter."""
-        self._exclusive_step(grads, l2, count)
-
-    cdef int _exclusive_step(self, object grads, double l2, Py_ssize_t count) except -1:
         self._acquire()
         try:
-            return self._step(grads, l2, count)
+            self._step(grads)
         finally:
             self._release()
 
-    cdef int _step(self, object grads, double l2, Py_ssize_t count) except -1:
+    def _set_l2(self, double l2, Py_ssize_t count):
+        """From now on, the first `count` gradients also have l2 times their parameter."""
+        self._l2, self._l2_count = l2, min(count, self._count)
+
+    cdef int _step(self, object grads) except -1:
         if self._rule is None:
             raise RuntimeError(f"this {type(self).__name__} is not initialized")
         if self._steps == PY_SSIZE_T_MAX:
@@ -339,8 +336,8 @@ cdef class Stepper(Model):
                 tensors[k].scalars = tensors[k - 1].scalars
             else:
                 tensors[k].scalars = self._rule.scalars(lr, decays[k], self._steps + 1 - skips[k])
-        for k in range(min(count, self._count)):
-            tensors[k].scalars.decay += l2
+        for k in range(self._l2_count):
+            tensors[k].scalars.decay += self._l2
         if self._rule.check_finite or self._max_grad_norm < INFINITY:
             self._grad_norm = screen(
                 tensors, self._count, self._names, self._rule.check_finite, self._max_grad_norm

@@ -149,9 +149,9 @@ cdef bint should_stream(size_t footprint) noexcept nogil:
     return footprint >= STREAMING_BYTES
 
 
-def empty(cnp.npy_intp rows, cnp.npy_intp columns, cnp.dtype dtype not None):
+def empty(cnp.npy_intp rows, cnp.npy_intp columns, cnp.dtype dtype not None, bint fortran=False):
     cdef cnp.npy_intp[2] shape = [rows, columns]
-    cdef int[2] axes = [0, 1]
+    cdef int[2] axes = [fortran, not fortran]
     return new_output(2, shape, axes, dtype)
 
 

@@ -1,3 +1,5 @@
 from fastdl._types import Array
 
-def multiply(a: Array, b: Array, out: Array, strips: int) -> None: ...
+def multiply(
+    a: Array, b: Array, out: Array, strips: int, in_blocks: bool, by_rows: bool = False
+) -> None: ...

@@ -1,4 +1,4 @@
-"""Matrix products by NumPy's own BLAS, optionally cut into strips for our pool.
+"""Matrix products by NumPy's own BLAS, in strips for our pool and in blocks for the cache.
 
 It calls the inner loop of `np.matmul`, which needs no GIL and works with whichever BLAS NumPy has.
 """
@@ -26,8 +26,29 @@ cdef extern from "numpy/ufuncobject.h":
 cdef enum:
     # Multiply-adds: about 10 microseconds, well above the cost of handing a strip to a worker.
     STRIP_WORK = 1 << 20
-    # A BLAS kernel's tile divides this.
-    GRAIN = 16
+    # A thin product is cut by its bytes: done alone, it would draw them all to one core.
+    STRIP_BYTES = 32 << 10
+    # With fewer rows to a strip, reading the whole of b outweighs owning a stretch of out.
+    STRIP_ROWS = 32
+    # The narrowest tile of a BLAS kernel.
+    GRAIN = 4
+
+# OpenBLAS's AVX-512 kernels multiply small matrices where they lie. Larger ones it first packs,
+# which a thin product does not repay: in blocks, those were 10 to 40% faster.
+cdef enum:
+    # Its limits: in multiply-adds, and in outputs where b is transposed.
+    SMALL_WORK = 1_000_000
+    SMALL_OUTPUTS = 1200
+    # A block's columns of b should stay in the first cache, and its rows of a in the second.
+    PANEL_BYTES = 32 << 10
+    BAND_BYTES = 512 << 10
+    # Its tiles are 6 rows of 2 or 4 cache lines, or else 4 by 4 dot products.
+    TILE_ROWS = 6
+    TILE_BYTES = 128
+    DOT_COLUMNS = 8
+    DOT_DEPTH = 64  # Shorter ones do not repay summing their lanes.
+    # Packing b is repaid by more rows than this, and twice as many where it also transposes.
+    FEW_ROWS = 64
 
 cdef PyUFuncGenericFunction loops[2]
 for precision, signature in enumerate(["ff->f", "dd->d"]):
@@ -36,55 +57,118 @@ for precision, signature in enumerate(["ff->f", "dd->d"]):
     ]
 
 
+cdef struct Matrix:
+    char* data
+    npy_intp row_stride, column_stride
+
+cdef struct Extent:
+    npy_intp rows, columns
+
 cdef struct Job:
     PyUFuncGenericFunction loop
-    char* data[3]
-    npy_intp sizes[4]  # The stack, rows, the inner dimension, and columns.
-    npy_intp strides[9]  # Of the three stacks, then two each for a, b and out.
-    bint by_rows
-    npy_intp strip
+    Matrix a, b, out
+    npy_intp depth  # The inner dimension.
+    Extent whole, strip, block
+
+
+cdef void run_block(const Job* job, npy_intp row, npy_intp column, Extent size) noexcept nogil:
+    cdef char* data[3]
+    cdef npy_intp[4] sizes = [1, size.rows, job.depth, size.columns]
+    cdef npy_intp[9] strides = [
+        0, 0, 0,  # Between the matrices of a stack.
+        job.a.row_stride, job.a.column_stride,
+        job.b.row_stride, job.b.column_stride,
+        job.out.row_stride, job.out.column_stride,
+    ]
+    data[0] = job.a.data + row * job.a.row_stride
+    data[1] = job.b.data + column * job.b.column_stride
+    data[2] = job.out.data + row * job.out.row_stride + column * job.out.column_stride
+    job.loop(data, sizes, strides, NULL)
 
 
 cdef void run_strip(void* context, size_t index) noexcept nogil:
-    cdef Job job = (<Job*>context)[0]
-    cdef npy_intp first = index * job.strip
-    if job.by_rows:
-        job.sizes[1] = min(job.strip, job.sizes[1] - first)
-        job.data[0] += first * job.strides[3]
-        job.data[2] += first * job.strides[7]
+    cdef const Job* job = <const Job*>context
+    cdef bint by_rows = job.strip.rows < job.whole.rows
+    cdef npy_intp row = index * job.strip.rows if by_rows else 0
+    cdef npy_intp left = 0 if by_rows else index * job.strip.columns, column
+    cdef npy_intp bottom = min(row + job.strip.rows, job.whole.rows)
+    cdef npy_intp right = min(left + job.strip.columns, job.whole.columns)
+    cdef Extent size
+    while row < bottom:
+        size.rows, column = min(job.block.rows, bottom - row), left
+        while column < right:
+            size.columns = min(job.block.columns, right - column)
+            run_block(job, row, column, size)
+            column += size.columns
+        row += size.rows
+
+
+cdef inline npy_intp even_share(size_t total, size_t pieces, size_t multiple) noexcept:
+    return min(total, round_up(ceil_div(total, pieces), multiple))
+
+
+cdef Extent choose_strip(const Job* job, size_t strips, bint by_rows) noexcept:
+    cdef Extent strip = job.whole
+    # Each strip reads the whole of the other operand, so that should be the smaller one.
+    if strip.rows >= strip.columns or (by_rows and <size_t>strip.rows >= strips * STRIP_ROWS):
+        strip.rows = even_share(strip.rows, strips, GRAIN)
     else:
-        job.sizes[3] = min(job.strip, job.sizes[3] - first)
-        job.data[1] += first * job.strides[6]
-        job.data[2] += first * job.strides[8]
-    job.loop(job.data, job.sizes, job.strides, NULL)
+        strip.columns = even_share(strip.columns, strips, GRAIN)
+    return strip
 
 
-cdef inline int place(Job* job, int operand, ndarray array, ndarray out) except -1:
+cdef Extent choose_block(const Job* job, npy_intp itemsize) noexcept:
+    """A block that is multiplied where it lies, or the whole strip where packing is better."""
+    cdef npy_intp rows = job.strip.rows, depth_bytes = job.depth * itemsize, columns, most, tile
+    cdef bint suits
+    if job.b.column_stride == itemsize:
+        columns, tile = TILE_BYTES // itemsize, TILE_ROWS
+        columns *= 2 if 2 * columns * depth_bytes <= PANEL_BYTES else 1
+        suits = columns * depth_bytes <= PANEL_BYTES or rows <= FEW_ROWS
+    else:
+        columns, tile = DOT_COLUMNS, GRAIN
+        suits = job.depth >= DOT_DEPTH and rows <= 2 * FEW_ROWS and rows * depth_bytes <= BAND_BYTES
+    most = SMALL_WORK // (columns * job.depth) // tile * tile
+    if not suits or not most:
+        return job.strip
+    return Extent(even_share(rows, ceil_div(rows, most), tile), columns)
+
+
+cdef inline Matrix matrix_of(ndarray array, ndarray out, bint transposed) except *:
     if array.ndim != 2 or not is_native_float(array) or precision_of(array) != precision_of(out):
         raise TypeError("a product needs three matrices of one float dtype")
-    job.data[operand], job.strides[operand] = array.data, 0
-    job.strides[3 + 2 * operand], job.strides[4 + 2 * operand] = array.strides[0], array.strides[1]
-    return 0
+    return Matrix(array.data, array.strides[transposed], array.strides[not transposed])
 
 
-def multiply(ndarray a not None, ndarray b not None, ndarray out not None, size_t strips):
-    """out ← a @ b, in up to `strips` pieces. More than one wants the BLAS on a single thread."""
+def multiply(
+    ndarray a not None, ndarray b not None, ndarray out not None,
+    size_t strips, bint in_blocks, bint by_rows=False,
+):
+    """out ← a @ b, in up to `strips` pieces. More than one wants the BLAS on a single thread.
+
+    `by_rows` prefers strips that are each one stretch of out's memory.
+    """
     cdef Job job
-    cdef size_t work, length
+    cdef bint transposed = not cnp.PyArray_IS_C_CONTIGUOUS(out)  # Then outᵀ ← bᵀ @ aᵀ.
+    cdef size_t work, largest
     cdef PyThreadState* state
-    place(&job, 0, a, out)
-    place(&job, 1, b, out)
-    place(&job, 2, out, out)
-    job.sizes[:] = [1, a.shape[0], a.shape[1], b.shape[1]]
+    job.out = matrix_of(out, out, transposed)
+    job.a = matrix_of(b if transposed else a, out, transposed)
+    job.b = matrix_of(a if transposed else b, out, transposed)
     if b.shape[0] != a.shape[1] or out.shape[0] != a.shape[0] or out.shape[1] != b.shape[1]:
         raise ValueError("the shapes of a product do not match")
     if not cnp.PyArray_SIZE(out):
         return
-    # Each strip packs the whole of the other operand, so that should be the smaller one.
-    job.loop, job.by_rows = loops[precision_of(out)], a.shape[0] > b.shape[1]
-    length = max(a.shape[0], b.shape[1])
-    work = cnp.PyArray_SIZE(out) * a.shape[1]
-    job.strip = round_up(ceil_div(length, max(min(strips, work // STRIP_WORK), <size_t>1)), GRAIN)
+    job.loop, job.depth = loops[precision_of(out)], a.shape[1]
+    job.whole = Extent(out.shape[transposed], out.shape[not transposed])
+    largest = max(cnp.PyArray_NBYTES(a), cnp.PyArray_NBYTES(b), cnp.PyArray_NBYTES(out))
+    work = max(cnp.PyArray_SIZE(out) * job.depth, largest * (STRIP_WORK // STRIP_BYTES))
+    job.strip = choose_strip(&job, max(min(strips, work // STRIP_WORK), <size_t>1), by_rows)
+    job.block = job.strip
+    if in_blocks and job.depth and (work > SMALL_WORK or cnp.PyArray_SIZE(out) > SMALL_OUTPUTS):
+        job.block = choose_block(&job, cnp.PyArray_ITEMSIZE(out))
+    strips = ceil_div(job.whole.rows, job.strip.rows)
+    strips *= ceil_div(job.whole.columns, job.strip.columns)
     state = release_gil(work)  # A multiply-add takes about as long as moving a byte.
-    parallel(run_strip, &job, ceil_div(length, job.strip), work, False)
+    parallel(run_strip, &job, strips, work, False)
     restore_gil(state)

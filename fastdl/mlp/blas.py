@@ -9,9 +9,19 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastdl.runtime import get_num_threads
+
+# OpenBLAS's names for the kernels that multiply small matrices without packing them.
+_UNPACKED = {"SkylakeX", "Cooperlake", "SapphireRapids"}
+
+
+class Cuts(NamedTuple):
+    """How `multiply` cuts a product. The default leaves it whole, to the BLAS's own threads."""
+
+    strips: int = 1
+    in_blocks: bool = False
 
 
 @functools.cache
@@ -19,6 +29,12 @@ def _libraries() -> Any:
     from threadpoolctl import ThreadpoolController  # It would slow the import of fastdl.
 
     return ThreadpoolController().select(user_api="blas")
+
+
+@functools.cache
+def _gains_from_blocks() -> bool:
+    kernels = {each.get("architecture") for each in _libraries().info()}
+    return bool(kernels) and kernels <= _UNPACKED
 
 
 class _Hold:
@@ -39,15 +55,15 @@ os.register_at_fork(after_in_child=_hold.reset_in_child)
 
 
 @contextlib.contextmanager
-def own_threads() -> Iterator[int]:
-    """Yields how many strips to cut a product into: 1 for a BLAS that cannot be held."""
+def own_threads() -> Iterator[Cuts]:
+    """Yields how to cut products meanwhile: not at all for a BLAS that cannot be held."""
     with _hold.lock:
         if not _hold.holders:
             counts = [library.num_threads for library in _libraries().lib_controllers]
             _hold.blas_threads, _hold.limit = max(counts, default=1), _libraries().limit(limits=1)
         _hold.holders += 1
     try:
-        yield min(get_num_threads(), _hold.blas_threads)
+        yield Cuts(min(get_num_threads(), _hold.blas_threads), _gains_from_blocks())
     finally:
         with _hold.lock:
             _hold.holders = max(_hold.holders - 1, 0)

@@ -6,19 +6,34 @@ import numpy as np
 
 from fastdl._types import Array
 from fastdl.mlp import targets
-from fastdl.mlp.inputs import Examples, Matrix, checked_matrix, checked_weights
+from fastdl.mlp.inputs import Examples, Matrix, Scaling, checked_matrix, checked_weights
 from fastdl.mlp.learned import Learned
+from fastdl.standardizer import Standardizer
+
+_COPIED_VALUES = 1 << 20
 
 
-def check_standardizable(X: Matrix) -> None:
+def _check_standardizable(X: Matrix) -> None:
     if not isinstance(X, np.ndarray):
         raise ValueError("standardizing would fill a sparse X; use standardize=False")
+
+
+def scaling_of(X: Matrix, sample_weight: Array | None) -> Scaling:
+    """The statistics of the rows that count, which are copied a few at a time if not all do."""
+    _check_standardizable(X)
+    scaler, step = Standardizer(), max(1, _COPIED_VALUES // X.shape[1])
+    if sample_weight is None or sample_weight.all():
+        scaler.fit(X)
+    else:
+        for first in range(0, len(X), step):
+            scaler.partial_fit(X[first : first + step][sample_weight[first : first + step] > 0])
+    return scaler.mean, scaler.effective_var
 
 
 def matrix_for(learned: Learned, X: Any, name: str = "X") -> Matrix:
     matrix = checked_matrix(X, name, learned.widths[0], learned.columns)
     if learned.scaling:
-        check_standardizable(matrix)
+        _check_standardizable(matrix)
     return matrix
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from fastdl._buffers import zeros_beside
 from fastdl._kernels.optim import sum_of_squares
 from fastdl._types import Array
+from fastdl.mlp.blas import Cuts
 from fastdl.mlp.inputs import Examples, Scaling
 from fastdl.mlp.network import DECAY, Network
 from fastdl.mlp.tape import Tape
@@ -35,8 +36,9 @@ class Descent:
             examples = examples if _is_mapped(X) else examples._replace(X=np.ascontiguousarray(X))
         self.network, self.rows, self.dropout = network, X.shape[0], 0.0
         self.grads = {name: list(zeros_beside(group)) for name, group in network.params.items()}
-        self._tapes: dict[tuple[int, float], Tape] = {}
-        self._weights = examples.weights
+        self._tapes: dict[tuple[int, float, Cuts, float], Tape] = {}
+        self._normalizes = network.normalizes
+        self._sample_weight = examples.sample_weight if self._normalizes else None
         self._bound: list[Array] = []
         self._new_tape = partial(Tape, network, self.grads, examples, scaling, seed)
 
@@ -45,46 +47,54 @@ class Descent:
         bound = [array for group in self.network.params.values() for array in group]
         if list(map(id, bound)) != list(map(id, self._bound)):  # A callback has replaced one.
             self._tapes, self._bound = {}, bound
-        weights = self._weights if self.network.normalizes else None
-        return rows if weights is None else rows[weights[rows] > 0]
+        return rows if self._sample_weight is None else rows[self._sample_weight[rows] > 0]
 
     def batch_end(self, first: int, size: int, rows: int) -> int:
-        """Where the batch from row `first` ends. BatchNorm cannot train on a lone last row."""
-        if not self.network.normalizes:
-            return min(first + size, rows)
-        if size < 2 or rows < 2:
+        """Where the batch from row `first` ends."""
+        if self._normalizes and (size < 2 or rows < 2):
             raise ValueError("BatchNorm needs more than 1 sample in a batch; use batchnorm=None")
-        return first + size if first + size < rows - 1 else rows
+        if self._normalizes and first + size == rows - 1:
+            # Sharing with the lone row, not joining it, keeps the count that schedules expect.
+            return rows - (size + 1) // 2 if size > 2 else rows
+        return min(first + size, rows)
 
     def differentiate(
-        self, indices: Array, step: int, strips: int, decay: float = DECAY
+        self, indices: Array, step: int, cuts: Cuts, decay: float = DECAY
     ) -> tuple[float, float]:
         """Fills `grads` with the gradient of the mean loss. Returns that loss, and B."""
-        kind = len(indices), self.dropout
-        if kind not in self._tapes:
-            if len(self._tapes) == 2:  # An epoch needs two; a growing batch would need ever more.
+        kind = len(indices), self.dropout, cuts, decay
+        if (tape := self._tapes.get(kind)) is None:
+            if len(self._tapes) == 3:  # Enough for an epoch; a growing batch would need ever more.
                 self._tapes.clear()
-            self._tapes[kind] = self._new_tape(*kind)
-        return self._tapes[kind].run(indices, step, strips, decay)
+            tape = self._tapes[kind] = self._new_tape(*kind)
+        return tape.run(indices, step)
 
     def penalty(self, strength: float) -> float:
-        return strength / 2 * sum_of_squares(self.network.params["weights"]) if strength else 0.0
+        return strength / 2 * sum_of_squares(self.network.params["weights"])
 
     def step(
-        self, optimizer: Optimizer, indices: Array, l2: float, strips: int
+        self, optimizer: Optimizer, indices: Array, l2: float, cuts: Cuts
     ) -> tuple[float, float, float]:
         """Returns the loss and the penalty before the update, and B. B = 0 skips the batch."""
         try:
-            loss, weight = self.differentiate(indices, optimizer.steps, strips)
+            loss, weight = self.differentiate(indices, optimizer.steps, cuts)
             if not weight:
                 return 0.0, 0.0, 0.0
-            penalty = self.penalty(l2 / weight)
+            penalty = self.penalty(l2 / weight) if l2 else 0.0
             if not math.isfinite(loss + penalty):
                 raise FloatingPointError(f"the cost is {loss + penalty}")
-            optimizer._step_with_l2(self.grads, l2 / weight, len(self.grads["weights"]))
+            optimizer._set_l2(l2 / weight, len(self.grads["weights"]))
+            optimizer.step(self.grads)
         except FloatingPointError as error:
             raise diverged(optimizer.steps + 1, error) from None
         return loss, penalty, weight
+
+    def full_gradient(self, rows: Array, l2: float, cuts: Cuts) -> tuple[float, float]:
+        """Fills `grads` with the gradient of the whole cost. Returns the loss and the penalty."""
+        loss, weight = self.differentiate(rows, 0, cuts, decay=0)
+        for dW, W in zip(self.grads["weights"], self.network.params["weights"], strict=True):
+            dW += l2 / weight * W
+        return loss, self.penalty(l2 / weight)
 
     def check_weights(self, step: int) -> None:
         """Each step finds what the one before it broke, which leaves only the last unchecked."""

@@ -22,7 +22,7 @@ _SCANNED_VALUES = 1 << 20
 class Examples(NamedTuple):
     X: Matrix
     targets: Array  # int64 labels, or a matrix in the network's dtype.
-    weights: Array | None
+    sample_weight: Array | None
 
 
 def column_names(X: Any) -> list[str] | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdl._buffers import aligned_zeros
+from fastdl._buffers import new_weights
 from fastdl._kernels.scalars import finite, flag, integer
 from fastdl._kernels.tree import Tree
 from fastdl._state import check_keys, copy_into
@@ -39,7 +39,7 @@ class Learned:
         dtype: np.dtype[Any],
         make_optimizer: Callable[[Arrays], Optimizer],
     ) -> None:
-        weights = [aligned_zeros(shape, dtype) for shape in itertools.pairwise(widths)]
+        weights = [new_weights(shape, dtype) for shape in itertools.pairwise(widths)]
         biases = [np.zeros(width, dtype) for width in widths[1:]]
         normalization, self.statistics = fresh_normalization(weights, batchnorm)
         self.params = {"weights": weights, "biases": biases, **normalization}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastdl import schedules, storage
+from fastdl import storage
 from fastdl._kernels.scalars import integer
 from fastdl._state import check_keys, copy_for
 from fastdl.mlp import data, prediction, settings, targets
@@ -19,7 +19,6 @@ from fastdl.mlp.learned import Learned
 from fastdl.mlp.network import Arrays, Placement
 from fastdl.mlp.training import Fit
 from fastdl.optim import Optimizer
-from fastdl.standardizer import Standardizer
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -147,8 +146,9 @@ class MLP:
             DivergenceError: The cost, a gradient or a weight is no longer finite.
         """
         epochs = integer(epochs, "epochs", 0)
-        patience = None if early_stopping is None else integer(early_stopping, "early_stopping", 1)
-        if patience and validation_data is None:
+        if early_stopping is not None:
+            early_stopping = integer(early_stopping, "early_stopping", 1)
+        if early_stopping and validation_data is None:
             raise ValueError("early_stopping needs validation_data")
         if validation_data is not None and len(validation_data) not in (2, 3):
             raise ValueError("validation_data must be (X, y) or (X, y, sample_weight)")
@@ -164,7 +164,7 @@ class MLP:
                 validation = data.held_out(learned, "the validation X", *validation_data)
             fit = Fit(self, learned, examples, validation)
             self._learned = learned
-            fit.run(epochs, patience, callback, progress)
+            fit.run(epochs, early_stopping, callback, progress)
         finally:
             self._fitting.release()
         return self
@@ -196,25 +196,18 @@ class MLP:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all that `load` needs to go on bit for bit, atomically and without pickle."""
-        stored = self._settings() | {"dtype": self.dtype.name}
-        for name in ("lr", "batch_size"):
-            stored[name] = schedules.to_state(getattr(self, name))
-            if stored[name] is None and callable(getattr(self, name)):
-                raise TypeError(f"{name} is a function that cannot be stored; use fastdl.schedules")
-        if self._learned:  # The functions have done their work, and the state has its result.
-            stored["init"] = "auto" if callable(self.init) else self.init
-            if callable(self.optimizer):
-                stored |= {"optimizer": _name_of(self._learned.optimizer), "optimizer_options": {}}
-        storage.save(path, self._state() | {"settings": stored})
+        state = self._state()
+        state["settings"] = settings.to_stored(
+            state["settings"], self._learned.optimizer if self._learned else None
+        )
+        storage.save(path, state)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> MLP:
         """Reads what `save` wrote."""
         state, net = storage.load(path), cls.__new__(cls)
         check_keys(state, ["settings", "history", "learned"], f"the state in {os.fsdecode(path)}")
-        for name in ("lr", "batch_size"):
-            state["settings"][name] = schedules.from_state(state["settings"][name])
-        net.__setstate__(state)
+        net.__setstate__(state | {"settings": settings.from_stored(state["settings"])})
         return net
 
     def __getstate__(self) -> State:
@@ -275,21 +268,10 @@ class MLP:
         outputs = len(known) if known is not None else given.shape[1] if given.ndim == 2 else 1
         learned = self._allocate([X.shape[1], *self.hidden, outputs])
         learned.classes, learned.flat_targets, learned.columns = known, given.ndim == 1, columns
-        draw, rng = (
-            settings.initializer(self.init, self.activation),
-            np.random.default_rng(self.seed),
-        )
+        draw = settings.initializer(self.init, self.activation)
+        rng = np.random.default_rng(self.seed)
         for W in learned.params["weights"]:
             W[...] = copy_for(W, draw(W.shape, layout="in_out", rng=rng, dtype=W.dtype), "init")
         if self.standardize:
-            data.check_standardizable(X)
-            scaler = Standardizer().fit(X if weights is None or weights.all() else X[weights > 0])
-            learned.scaling = scaler.mean, scaler._divisor()
+            learned.scaling = data.scaling_of(X, weights)
         return learned
-
-
-def _name_of(optimizer: Optimizer) -> str:
-    for name, kind in settings.OPTIMIZERS.items():
-        if type(optimizer) is kind:
-            return name
-    raise TypeError(f"the optimizer is a {type(optimizer).__name__}, which cannot be stored")

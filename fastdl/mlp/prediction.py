@@ -10,12 +10,12 @@ from fastdl._kernels.optim import sum_of_squares
 from fastdl._kernels.outputs import empty
 from fastdl._kernels.product import multiply
 from fastdl._types import Array
-from fastdl.mlp.blas import own_threads
+from fastdl.mlp.blas import Cuts, own_threads
 from fastdl.mlp.inputs import Examples, Matrix, Scaling, loader
 from fastdl.mlp.network import EPS, Dense, Network, Normalization
 
 # Enough rows to repay a BLAS for packing the weights, unless the layers are very wide.
-_ROWS, _VALUES = 1024, 1 << 22
+_ROWS, _VALUES = 2048, 1 << 22
 # Folding copies the weights, and taking over the threads has a fixed cost: both need many rows.
 _MANY_ROWS = 512
 
@@ -42,11 +42,11 @@ def outputs(network: Network, X: Matrix, scaling: Scaling) -> Iterator[tuple[sli
     """Yields slices of the rows, each with the last layer's linear output for them."""
     widest = max(max(W.shape) for W in network.params["weights"])
     step, many = max(1, min(_ROWS, _VALUES // widest)), X.shape[0] >= _MANY_ROWS
-    with own_threads() if many else contextlib.nullcontext(1) as strips:
+    with own_threads() if many else contextlib.nullcontext(Cuts()) as cuts:
         network = folded(network) if many and network.batchnorm else network
         for first in range(0, X.shape[0], step):
             rows = slice(first, first + step)
-            z = _forward(network, X[rows], scaling, strips)
+            z = _forward(network, X[rows], scaling, cuts)
             if (
                 not sum_of_squares([z]) < np.inf
                 and not (finite := np.isfinite(z).all(axis=1)).all()
@@ -105,7 +105,7 @@ def _normalization(network: Network, layer: Normalization) -> tuple[Array, Array
     return gamma, beta, statistics["means"][depth], statistics["variances"][depth]
 
 
-def _forward(network: Network, x: Matrix, scaling: Scaling, strips: int) -> Array:
+def _forward(network: Network, x: Matrix, scaling: Scaling, cuts: Cuts) -> Array:
     weights = network.params["weights"]
     dtype = weights[0].dtype
     if isinstance(x, np.ndarray) and (
@@ -119,7 +119,7 @@ def _forward(network: Network, x: Matrix, scaling: Scaling, strips: int) -> Arra
         if isinstance(layer, Dense):
             z = empty(x.shape[0], weights[layer.depth].shape[1], dtype)
             if isinstance(x, np.ndarray):
-                multiply(x, weights[layer.depth], z, strips)
+                multiply(x, weights[layer.depth], z, *cuts)
             else:
                 z[...] = x @ weights[layer.depth]
             x = z

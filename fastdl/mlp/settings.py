@@ -1,4 +1,4 @@
-"""Checks the arguments of `MLP`, and looks up those that are names."""
+"""Checks the arguments of `MLP`, looks up those that are names, and makes them storable."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable
@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fastdl import init
+from fastdl import init, schedules
 from fastdl._kernels.arrays import float_dtype
 from fastdl._kernels.permute import resolve_seed
 from fastdl._kernels.scalars import flag, fraction, integer, non_negative
-from fastdl._types import Array
+from fastdl._types import Array, State
 from fastdl.mlp.network import ACTIVATIONS, LOSSES, placement
-from fastdl.optim import SGD, Adam, AdamW, Momentum, RMSprop
+from fastdl.optim import SGD, Adam, AdamW, Momentum, Optimizer, RMSprop
 
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in (SGD, Momentum, RMSprop, Adam, AdamW)}
+_SCHEDULED = ("lr", "batch_size")
 _DISTRIBUTIONS: dict[str, init.Distribution] = {"": "normal", "_uniform": "uniform"}
 _INITIALIZERS: dict[str, Callable[..., Array]] = {
     f"{draw.__name__}{suffix}": functools.partial(draw, distribution=distribution)
@@ -64,3 +65,29 @@ def initializer(choice: Any, activation: str) -> Callable[..., Array]:
         choice = "he" if activation == "relu" else "xavier"
     draw: Callable[..., Array] = choice if callable(choice) else _INITIALIZERS[choice]
     return draw
+
+
+def to_stored(settings: State, optimizer: Optimizer | None) -> State:
+    """The settings without functions. `optimizer` is the one that a fit has made, if any."""
+    stored = settings | {"dtype": settings["dtype"].name}
+    for name in _SCHEDULED:
+        stored[name] = schedules.to_state(settings[name])
+        if stored[name] is None and callable(settings[name]):
+            raise TypeError(f"{name} is a function that cannot be stored; use fastdl.schedules")
+    if optimizer is not None:  # The functions have done their work, and the state has its result.
+        if callable(settings["init"]):
+            stored["init"] = "auto"
+        if callable(settings["optimizer"]):
+            stored |= {"optimizer": _name_of(optimizer), "optimizer_options": {}}
+    return stored
+
+
+def from_stored(stored: State) -> State:
+    return stored | {name: schedules.from_state(stored[name]) for name in _SCHEDULED}
+
+
+def _name_of(optimizer: Optimizer) -> str:
+    for name, kind in OPTIMIZERS.items():
+        if type(optimizer) is kind:
+            return name
+    raise TypeError(f"the optimizer is a {type(optimizer).__name__}, which cannot be stored")

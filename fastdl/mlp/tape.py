@@ -10,8 +10,9 @@ from fastdl._kernels.outputs import empty
 from fastdl._kernels.permute import first_state
 from fastdl._kernels.product import multiply
 from fastdl._types import Array
+from fastdl.mlp.blas import Cuts
 from fastdl.mlp.inputs import Examples, Matrix, Scaling, loader
-from fastdl.mlp.network import DECAY, EPS, Activation, Arrays, Dense, Network, Normalization
+from fastdl.mlp.network import EPS, Activation, Arrays, Dense, Network, Normalization
 
 
 class Tape:
@@ -30,16 +31,20 @@ class Tape:
         seed: int,
         rows: int,
         dropout: float,
+        cuts: Cuts,
+        decay: float,
     ) -> None:
         self._network, self._grads, self._examples = network, grads, examples
-        self._dropout, self._seed = dropout, seed
+        self._dropout, self._seed, self._cuts, self._decay = dropout, seed, cuts, decay
         self._dtype = network.params["weights"][0].dtype
         self._new = partial(empty, rows, dtype=self._dtype)
         self._forward: list[Callable[[], object]] = []
         self._backward: list[Callable[[], object]] = []
         self._now = _Now()
         self._targets = np.empty((rows, *examples.targets.shape[1:]), examples.targets.dtype)
-        self._weights = None if examples.weights is None else np.empty(rows, self._dtype)
+        self._sample_weight = (
+            None if examples.sample_weight is None else np.empty(rows, self._dtype)
+        )
 
         _, *layers = network.layers()
         x, dx = self._bind_input(rows, scaling)
@@ -53,21 +58,20 @@ class Tape:
         self._outputs = x
         self._backward.reverse()
 
-    def run(
-        self, indices: Array, step: int, strips: int, decay: float = DECAY
-    ) -> tuple[float, float]:
+    def run(self, indices: Array, step: int) -> tuple[float, float]:
         """Returns the mean loss and the batch's weight. At weight 0 it does nothing."""
         now, weight = self._now, float(len(indices))
-        now.indices, now.step, now.strips, now.decay = indices, step, strips, decay
-        if self._weights is not None:
-            weight = float(gather.take(self._examples.weights, indices, 0, self._weights).sum())
+        now.indices, now.step = indices, step
+        if self._sample_weight is not None:
+            gather.take(self._examples.sample_weight, indices, 0, self._sample_weight)
+            weight = float(self._sample_weight.sum())
             if not weight:
                 return 0.0, 0.0
         gather.take(self._examples.targets, indices, 0, self._targets)
         for call in self._forward:
             call()
         loss = dense.loss_and_gradient(
-            self._outputs, self._targets, self._weights, self._network.loss, 1 / weight
+            self._outputs, self._targets, self._sample_weight, self._network.loss, 1 / weight
         )
         for call in self._backward:
             call()
@@ -98,11 +102,11 @@ class Tape:
 
     def _bind_dense(self, layer: Dense, x: Array, dx: Array | None) -> tuple[Array, Array]:
         W, dW = self._network.params["weights"][layer.depth], self._grads["weights"][layer.depth]
-        (z, dz), now, x_t, W_t = self._product_buffers(layer), self._now, x.T, W.T
-        self._forward.append(lambda: multiply(x, W, z, now.strips))
-        self._backward.append(lambda: multiply(x_t, dz, dW, now.strips))
+        z, dz = self._product_buffers(layer)
+        self._forward.append(partial(multiply, x, W, z, *self._cuts))
+        self._backward.append(partial(multiply, x.T, dz, dW, *self._cuts, True))
         if dx is not None:
-            self._backward.append(lambda: multiply(dz, W_t, dx, now.strips))
+            self._backward.append(partial(multiply, dz, W.T, dx, *self._cuts))
         return z, dz
 
     def _bind_activation(self, layer: Activation, x: Array, dx: Array) -> None:
@@ -119,7 +123,7 @@ class Tape:
             self._backward.append(backward)
 
     def _bind_normalization(self, layer: Normalization, x: Array, dx: Array) -> Array:
-        names, now = ("gammas", layer.shifts), self._now
+        names, decay = ("gammas", layer.shifts), self._decay
         gamma, beta = (self._network.params[name][layer.depth] for name in names)
         dgamma, dbeta = (self._grads[name][layer.depth] for name in names)
         mean, var = (arrays[layer.depth] for arrays in self._network.statistics.values())
@@ -129,7 +133,7 @@ class Tape:
             _, saved[0] = batchnorm.forward(
                 x, gamma, beta, 1, EPS, layer.relu, None, None, y, False, table
             )
-            batchnorm.accumulate(saved[0], mean, var, now.decay, 1 - now.decay, True)
+            batchnorm.accumulate(saved[0], mean, var, decay, 1 - decay, True)
 
         self._forward.append(forward)
         self._backward.append(lambda: batchnorm.backward(dx, saved[0], dx, dgamma, dbeta))
@@ -142,5 +146,3 @@ class _Now:
     indices: Array
     sparse_rows: Matrix
     step: int
-    strips: int
-    decay: float

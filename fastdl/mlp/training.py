@@ -8,6 +8,7 @@ import numpy as np
 
 from fastdl._kernels.permute import permutation
 from fastdl._kernels.scalars import integer
+from fastdl._types import State
 from fastdl.mlp.blas import own_threads
 from fastdl.mlp.descent import Descent
 from fastdl.mlp.inputs import Examples
@@ -17,6 +18,24 @@ from fastdl.mlp.prediction import evaluate
 
 if TYPE_CHECKING:
     from fastdl.mlp.model import MLP
+
+
+class _Best:
+    """The arrays that had the least validation loss, `age` epochs ago."""
+
+    def __init__(self, learned: Learned) -> None:
+        self._learned, self._loss, self.age = learned, math.inf, 0
+        self._arrays: State | None = None
+
+    def offer(self, loss: float) -> None:
+        self.age += 1
+        if loss < self._loss:
+            self._loss, self._arrays, self.age = loss, self._learned.copy_arrays(), 0
+
+    def restore(self) -> None:
+        if self._arrays:
+            self._learned.restore_arrays(self._arrays)
+            self._learned.progress = Progress()  # The steps of an unfinished epoch are undone.
 
 
 class Fit:
@@ -33,35 +52,36 @@ class Fit:
     def run(
         self,
         epochs: int,
-        patience: int | None,
+        early_stopping: int | None,
         callback: "Callable[[MLP], object] | None",
         progress: bool | None,
     ) -> None:
         from tqdm import tqdm  # It would slow the import of fastdl.
 
-        net, learned, hidden = self._net, self._learned, None if progress is None else not progress
-        best, waited = learned.copy_arrays() if patience else None, 0
-        least = self._validate()[0] if patience and net.history.cost else math.inf
+        net, hidden = self._net, None if progress is None else not progress
+        best = _Best(self._learned) if early_stopping else None
+        if best and net.history.cost:
+            best.offer(self._validate()[0])
         try:
             with tqdm(
                 total=epochs * self._rows, unit="row", unit_scale=True, disable=hidden
             ) as bar:
                 for _ in range(epochs):
-                    self._epoch(bar)
-                    waited += 1
-                    if patience and net.history.validation_loss[-1] < least:
-                        least, best, waited = (
-                            net.history.validation_loss[-1],
-                            learned.copy_arrays(),
-                            0,
-                        )
+                    with deferred_interrupts() as allow_interrupt:
+                        self._epoch(bar, allow_interrupt)
+                        if best:
+                            best.offer(net.history.validation_loss[-1])
                     answer = callback and callback(net)
-                    if waited == patience or answer is True or answer is np.True_:
+                    if (
+                        (best and best.age == early_stopping)
+                        or answer is True
+                        or answer is np.True_
+                    ):
                         break
         finally:
             if best:
                 with deferred_interrupts():
-                    learned.restore_arrays(best)
+                    best.restore()
 
     def _size_in(self, epoch: int) -> int:
         size = self._net.batch_size
@@ -73,7 +93,7 @@ class Fit:
             return math.nan, math.nan
         return evaluate(self._learned.network, self._validation, self._learned.scaling)
 
-    def _epoch(self, bar: Any) -> None:
+    def _epoch(self, bar: Any, allow_interrupt: Callable[[], None]) -> None:
         """Trains on what is left of the epoch, and records it. Ctrl-C falls between two steps."""
         net, learned, descent, history = self._net, self._learned, self._descent, self._net.history
         epoch = len(history.cost)
@@ -85,19 +105,19 @@ class Fit:
             learned.progress = Progress(len(order))
         progress = learned.progress
         bar.update(progress.position + self._rows - len(order))
-        with deferred_interrupts() as allow_interrupt, own_threads() as strips:
+        with own_threads() as cuts:
             while progress.position < len(order):
                 allow_interrupt()
-                rows = order[
-                    progress.position : descent.batch_end(progress.position, size, len(order))
-                ]
-                loss, penalty, weight = descent.step(learned.optimizer, rows, l2, strips)
+                first = progress.position
+                rows = order[first : descent.batch_end(first, size, len(order))]
+                loss, penalty, weight = descent.step(learned.optimizer, rows, l2, cuts)
                 if weight:
                     history.batch_cost.append(loss + penalty)
                 progress.position += len(rows)
                 progress.cost += (loss + penalty) * weight
                 progress.weight += weight
-                bar.update(len(rows))
+                if not bar.disable:
+                    bar.update(len(rows))
             descent.check_weights(learned.optimizer.steps)
             validation_loss, validation_accuracy = self._validate()
             history.cost.append(progress.cost / progress.weight)

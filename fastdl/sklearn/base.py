@@ -11,6 +11,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from fastdl._buffers import new_weights
 from fastdl._kernels.scalars import fraction
 from fastdl._types import Array, State
 from fastdl.mlp.descent import Descent
@@ -27,6 +28,13 @@ _LOSSES = {
     "identity": "squared_error",
     "exp": "poisson",
 }
+
+
+def _packed(values: Any, dtype: np.dtype[Any], written: bool) -> Array:
+    """The array itself if the kernels can use it, in C or Fortran order, or else a copy."""
+    array = np.asarray(values, dtype)
+    flags = array.flags
+    return array if flags.forc and flags.aligned and flags.writeable >= written else array.copy()
 
 
 class OnKernels(BaseEstimator):  # type: ignore[misc]
@@ -76,7 +84,7 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
             self._start(X.shape[1], dtype, random)
         elif placement(self.batchnorm) != self._placement:
             raise ValueError("batchnorm cannot change once training has begun")
-        network = self._network(dtype, ["C", "A", "W", "E"])
+        network = self._network(dtype, trains=True)
         self.coefs_, self.intercepts_ = network.params["weights"], network.params["biases"]
         self.batchnorm_ = {
             name: (network.params | network.statistics)[name] for name in _NO_BATCHNORM
@@ -104,7 +112,8 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
         self.coefs_, self.intercepts_, self._random_state = [], [], random
         for shape in itertools.pairwise([features, *hidden, self.n_outputs_]):
             weights, biases = self._init_coef(*shape, dtype)  # Subclasses like to override it.
-            self.coefs_.append(weights)
+            self.coefs_.append(new_weights(shape, dtype))
+            self.coefs_[-1][...] = weights
             self.intercepts_.append(biases)
         params, statistics = fresh_normalization(self.coefs_, self._placement)
         self.batchnorm_ = params | statistics
@@ -148,7 +157,7 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
         self._optimizer = optimizer
         return optimizer
 
-    def _network(self, dtype: np.dtype[Any], needs: Any = None) -> Network:
+    def _network(self, dtype: np.dtype[Any], trains: bool = False) -> Network:
         """Over the fitted arrays as they are now, copying only those that do not suit."""
         fitted = {
             "weights": self.coefs_,
@@ -157,13 +166,7 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
             ],
         }
         fitted |= self.batchnorm_ if self._placement else _NO_BATCHNORM
-        params = {
-            name: [
-                np.require(a, dtype, needs) if needs else np.ascontiguousarray(a, dtype)
-                for a in group
-            ]
-            for name, group in fitted.items()
-        }
+        params = {name: [_packed(a, dtype, trains) for a in fitted[name]] for name in fitted}
         statistics = {name: params.pop(name) for name in ("means", "variances")}
         activation = "sigmoid" if self.activation == "logistic" else self.activation
         return Network(

@@ -39,6 +39,12 @@ def _with_our_arguments(cls: Any) -> Any:
     return cls
 
 
+def _labels_in(y: Any) -> Any:
+    # scikit-learn's checks of y take as long as ten steps, and have nothing to say of integers.
+    plain = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iu"
+    return np.unique(y) if plain else unique_labels(y)
+
+
 def _flattened(y: Any) -> Array:
     dense: Array = y.toarray() if sparse.issparse(y) else y
     return column_or_1d(dense, warn=True) if dense.shape[1:] == (1,) else dense
@@ -70,7 +76,7 @@ class MLPClassifier(OnKernels, neural_network.MLPClassifier):  # type: ignore[mi
         if not hasattr(self, "coefs_"):
             if classes is None:
                 raise ValueError("classes must be passed on the first call to partial_fit.")
-        elif classes is not None and not np.array_equal(unique_labels(classes), self.classes_):
+        elif classes is not None and not np.array_equal(_labels_in(classes), self.classes_):
             raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}")
         self._declared = self.classes_ if classes is None else classes
         self._train(X, y, sample_weight, incremental=True)
@@ -109,7 +115,7 @@ class MLPClassifier(OnKernels, neural_network.MLPClassifier):  # type: ignore[mi
                 f"y has shape {y.shape}, but was {self._label_binarizer.y_type_} before"
             )
         if not first or self._declared is not None:
-            present, known = set(unique_labels(y)), set(self.classes_)
+            present, known = set(_labels_in(y)), set(self.classes_)
             if not present <= known or (self._declared is None and present != known):
                 raise ValueError(
                     f"y has the classes {unique_labels(y)}, but warm_start needs the same as "

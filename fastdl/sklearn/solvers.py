@@ -13,7 +13,7 @@ import scipy.optimize
 from sklearn.exceptions import ConvergenceWarning
 
 from fastdl._types import Array
-from fastdl.mlp.blas import own_threads
+from fastdl.mlp.blas import Cuts, own_threads
 from fastdl.mlp.descent import Descent
 from fastdl.mlp.interrupts import deferred_interrupts
 from fastdl.mlp.network import Arrays
@@ -41,22 +41,19 @@ def _reported(descent: Descent, loss: float) -> float:
 def run_lbfgs(estimator: Estimator, descent: Descent) -> None:
     params = [array for group in descent.network.params.values() for array in group]
     grads = [array for group in descent.grads.values() for array in group]
-    cuts, weights = np.cumsum([array.size for array in params]), len(descent.grads["weights"])
+    ends = np.cumsum([array.size for array in params])
     rows = descent.begin_epoch(np.arange(descent.rows))
     descent.batch_end(0, len(rows), len(rows))  # Refuses BatchNorm on one row.
 
     def cost_and_gradient(point: Array) -> tuple[float, Array]:
-        for array, values in zip(params, np.split(point, cuts[:-1]), strict=True):
+        for array, values in zip(params, np.split(point, ends[:-1]), strict=True):
             array[...] = values.reshape(array.shape)
-        loss, weight = descent.differentiate(rows, 0, strips, decay=0)
-        strength = estimator.alpha / weight
-        penalty, gradient = descent.penalty(strength), _flat(grads)
-        gradient[: cuts[weights - 1]] += strength * point[: cuts[weights - 1]]
+        loss, penalty = descent.full_gradient(rows, estimator.alpha, cuts)
         estimator.loss_ = _reported(descent, loss) + penalty
-        return loss + penalty, gradient
+        return loss + penalty, _flat(grads)
 
     limits = {"maxiter": estimator.max_iter, "maxfun": estimator.max_fun, "gtol": estimator.tol}
-    with own_threads() as strips:
+    with own_threads() as cuts:
         result = scipy.optimize.minimize(
             cost_and_gradient, _flat(params), jac=True, method="L-BFGS-B", options=limits
         )
@@ -94,10 +91,10 @@ class StochasticRun:
             warnings.warn(f"batch_size is clipped to the {len(rows)} samples", stacklevel=4)
         estimator.n_iter_, rows = 0, self._descent.begin_epoch(rows)
         try:
-            with deferred_interrupts() as allow_interrupt, own_threads() as strips:
+            with deferred_interrupts() as allow_interrupt, own_threads() as cuts:
                 for _ in range(estimator.max_iter):
                     rows = rows[random.permutation(len(rows))] if estimator.shuffle else rows
-                    self._epoch(rows, size, strips, allow_interrupt)
+                    self._epoch(rows, size, cuts, allow_interrupt)
                     if self._should_stop() or incremental:
                         break
                 else:
@@ -114,13 +111,13 @@ class StochasticRun:
         self._descent.check_weights(self._optimizer.steps)
 
     def _epoch(
-        self, rows: Array, size: int, strips: int, allow_interrupt: Callable[[], None]
+        self, rows: Array, size: int, cuts: Cuts, allow_interrupt: Callable[[], None]
     ) -> None:
         estimator, descent, total, first = self._estimator, self._descent, 0.0, 0
         while first < len(rows):
             allow_interrupt()
             batch = rows[first : descent.batch_end(first, size, len(rows))]
-            loss, penalty, _ = descent.step(self._optimizer, batch, estimator.alpha, strips)
+            loss, penalty, _ = descent.step(self._optimizer, batch, estimator.alpha, cuts)
             total += (_reported(descent, loss) + penalty) * len(batch)
             first += len(batch)
         estimator.n_iter_, estimator.t_ = estimator.n_iter_ + 1, estimator.t_ + len(rows)

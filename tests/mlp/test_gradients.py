@@ -6,6 +6,7 @@ from scipy import sparse
 
 import fastdl
 from fastdl.mlp import prediction
+from fastdl.mlp.blas import Cuts
 from fastdl.mlp.descent import Descent
 from fastdl.mlp.inputs import Examples
 from fastdl.mlp.network import ACTIVATIONS, LOSSES, Network, fresh_normalization
@@ -40,7 +41,7 @@ def test_gradients_are_finite_differences(activation, batchnorm, dropout, loss, 
     examples = Examples(container(rng.normal(size=(9, 3))), targets, rng.random(9))
     descent, rows = Descent(network, examples, None, seed=1), np.arange(1, 9)
     descent.dropout = dropout
-    descent.differentiate(rows, 5, 1)
+    descent.differentiate(rows, 5, Cuts())
     grads = {name: [grad.copy() for grad in group] for name, group in descent.grads.items()}
     for name, group in network.params.items():
         for array, grad in zip(group, grads[name], strict=True):
@@ -48,7 +49,7 @@ def test_gradients_are_finite_differences(activation, batchnorm, dropout, loss, 
                 losses = []
                 for nudge in (1e-6, -2e-6):
                     array[index] += nudge
-                    losses.append(descent.differentiate(rows, 5, 1)[0])
+                    losses.append(descent.differentiate(rows, 5, Cuts())[0])
                 array[index] += 1e-6
                 assert grad[index] == pytest.approx((losses[0] - losses[1]) / 2e-6, 1e-5, 1e-7)
 
@@ -70,5 +71,5 @@ def test_a_step_allocates_no_array(batchnorm, rng):
     X, scaling = rng.integers(0, 255, (800, 700), np.uint8), (np.zeros(700), np.ones(700))
     descent = Descent(network, Examples(X, np.zeros(800, int), np.ones(800)), scaling, seed=1)
     descent.dropout, optimizer, rows = 0.1, fastdl.Adam(network.params), np.arange(700)
-    descent.step(optimizer, rows, 0.1, 1)
-    assert peak_allocation(lambda: descent.step(optimizer, rows, 0.1, 1)) < 700 * 8
+    descent.step(optimizer, rows, 0.1, Cuts())
+    assert peak_allocation(lambda: descent.step(optimizer, rows, 0.1, Cuts())) < 700 * 8

@@ -86,12 +86,17 @@ def test_softmax(isa, dtype, rng):
     assert_allclose(z, expected, rtol=8 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("orders", ["CCC", "FCC", "CFC", "CCF"])
-@pytest.mark.parametrize("sizes", [(1, 5, 1), (300, 200, 70), (70, 200, 301), (5000, 900, 1)])
-def test_products_in_strips(sizes, orders, threads, dtype, rng):
+@pytest.mark.parametrize("orders", ["CCC", "FCC", "CFC", "FCF", "CFF"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 5, 1), (40, 0, 40), (300, 200, 70), (70, 200, 301), (5000, 900, 1), (61, 1100, 67)],
+)
+def test_products_in_strips_and_blocks(sizes, orders, threads, dtype, rng):
     shapes = sizes[:2], sizes[1:], sizes[::2]
     a, b, out = (
         rng.integers(-3, 4, s).astype(dtype, order=o) for s, o in zip(shapes, orders, strict=True)
     )
-    multiply(a, b, out, threads)
-    assert (out == a @ b).all()
+    for in_blocks, by_rows in [(False, False), (True, False), (True, True)]:
+        out[...] = np.nan
+        multiply(a, b, out, threads, in_blocks, by_rows)
+        assert (out == a @ b).all()

@@ -117,11 +117,39 @@ def test_a_batch_of_no_weight_is_skipped():
     assert net.history.steps == [1, 2]
 
 
-def test_a_lone_last_row_joins_the_batch_before_it():
+def test_a_lone_last_row_shares_the_batch_before_it():
     lone, targets = fastdl.permutation(33, 0)[-1], np.zeros(33)
     targets[lone] = 1000
-    assert small(loss="mse").fit(X[:33], targets, 1).history.batch_cost[-1] > 1000**2 / 2 / 18
-    assert small().fit(X[:33], LABELS[:33], 1).history.steps == [2]
+    cost = small(loss="mse").fit(X[:33], targets, 1).history.batch_cost[-1]
+    assert cost == pytest.approx(1000**2 / 2 / 8, rel=0.02)
+    assert small(batch_size=2).fit(X[:5], LABELS[:5], 1).history.steps == [2]
+
+
+def test_a_growing_batch_and_its_rate_count_the_same_steps():
+    halving = schedules.exponential(0.08, 0.5, decay_steps=3)
+    lr, size = schedules.grow_batch(halving, batch_size=16, max_batch_size=16, num_samples=33)
+    steps = small(lr=lr, batch_size=size).fit(X[:33], LABELS[:33], 3).history.steps
+    assert [lr(end - 1) for end in steps] == pytest.approx([0.08, 0.04, 0.02])
+    assert [lr(end) for end in steps] == pytest.approx([0.04, 0.02, 0.01])
+
+
+def test_the_step_of_an_optimizer_subclass_runs():
+    class Counting(fastdl.Adam):
+        def step(self, grads):
+            seen.append(self.steps)
+            super().step(grads)
+
+    seen = []
+    actual, expected = (small(optimizer=k, l2=0.5).fit(X, LABELS, 1) for k in (Counting, "adam"))
+    assert seen == list(range(7))
+    assert actual.history.batch_cost == expected.history.batch_cost
+
+
+def test_a_row_of_weight_0_does_not_make_a_copy_of_the_data():
+    data, weights = RNG.random((40_000, 200), np.float32), np.ones(40_000)
+    weights[7], net = 0, small()
+    fit = functools.partial(net.fit, data, data[:, 0] > 0.5, 0, sample_weight=weights)
+    assert peak_allocation(fit) < data.nbytes / 3
 
 
 def through_a_file(net, path):
@@ -199,6 +227,20 @@ def test_early_stopping_restores_the_best_weights():
     losses = net.history.validation_loss
     assert np.argmin(losses) == len(losses) - 4
     assert net.evaluate(*held_out) == (min(losses), net.history.validation_accuracy[-4])
+
+
+@pytest.mark.parametrize("last_step", [6, 10], ids=["at an epoch's end", "in mid-epoch"])
+def test_ctrl_c_with_early_stopping_ends_at_the_best_epoch(last_step, ctrl_c_works):
+    def rate(step):
+        if step == last_step:
+            signal.raise_signal(signal.SIGINT)
+        return 0.01
+
+    net = small(lr=rate)
+    with pytest.raises(KeyboardInterrupt):
+        net.fit(X, LABELS, 5, validation_data=(X, LABELS), early_stopping=3)
+    assert [net.evaluate(X, LABELS)[0]] == list(net.history.validation_loss)
+    assert net.fit(X, LABELS, 1).history.steps[-1] == last_step + 1 + 7
 
 
 def test_a_callback_can_adjust_and_stop():
