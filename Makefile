@@ -63,7 +63,7 @@ bench-breadth: build $(VENV)/has-peers
 	$(BIN)/python -m bench --peers --name breadth '$(ROWS).*drawn$$'
 
 bench-docs: bench-breadth
-	$(BIN)/python -m bench --peers --name docs '(core|broad)$$' 'core$$' 'core$$'
+	$(BIN)/python -m bench --peers --name docs '(core|broad)$$'
 	$(BIN)/python -m bench.docs
 
 # Reproduces the figures of docs/examples.md.

@@ -1,65 +1,81 @@
-"""Runs each library in a process of its own, since their thread pools disturb each other."""
+"""Has the libraries take turns at each workload, so that all meet the same state of the machine."""
 
 import argparse
 import collections
-import itertools
+import contextlib
 import json
+import multiprocessing
 import os
+import re
 import statistics
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
-from bench import report
+import psutil
+from tqdm import tqdm
 
-ROOT = Path(__file__).parent.parent
+from bench import report, timing
+from bench.workloads import WORKLOADS, Workload
+
 PEERS = ["fastdl.torch", "PyTorch", "DeepSpeed", "JAX", "Numba", "scikit-learn", "bare loop"]
+CORE_TURNS, OTHER_TURNS = 7, 3
 
 
-def time_library(library: str, pattern: str) -> dict[tuple[str, str], float]:
-    """The median seconds of each workload and contender, in the contender's best way."""
-    print(f"timing {library}", file=sys.stderr, flush=True)
-    # DeepSpeed compiles its kernel with the ninja that is installed beside this Python.
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    environment = os.environ | {"BENCH_LIBRARY": library, "BENCH_PATTERN": pattern, "PATH": path}
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "results.json")
-        options = ["-q", "-x", "-Wignore", "--benchmark-quiet", f"--benchmark-json={results}"]
-        command = [sys.executable, "-m", "pytest", "bench/timing.py", *options]
-        run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-        if run.returncode:
-            raise SystemExit(run.stdout + run.stderr)
-        entries = json.loads(results.read_text())["benchmarks"] if results.exists() else []
-    best: dict[tuple[str, str], float] = {}
-    for entry in entries:
-        key, seconds = (
-            (entry["params"]["workload"], entry["params"]["contender"]),
-            entry["stats"]["median"],
-        )
-        best[key] = min(best.get(key, seconds), seconds)
-    return best
+class Process:
+    """A library's own process. It is stopped between turns, or its threads would go on spinning."""
+
+    def __init__(self) -> None:
+        self._executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process = psutil.Process(self._executor.submit(os.getpid).result())
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._process.resume()
+        result = self._executor.submit(function, *arguments).result()
+        self._process.suspend()
+        return result
+
+    def close(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.resume()
+        self._executor.shutdown()
 
 
-def measure(libraries: list[str], patterns: list[str]) -> report.Times:
-    """Makes a pass for each pattern, and takes the median where passes share a row."""
+def time_row(workload: Workload, processes: dict[str, Process]) -> report.Row:
+    """Each contender's median over the turns, in its best way."""
+    entered = {name.partition(",")[0] for name in timing.contenders(workload.topic)}
+    libraries = [library for library in processes if library in entered]
     samples = collections.defaultdict(list)
-    for pattern, library in itertools.product(patterns, libraries):
-        for key, seconds in time_library(library, pattern).items():
-            samples[key].append(seconds)
-    times: report.Times = collections.defaultdict(dict)
-    for (workload, contender), values in samples.items():
-        times[workload][contender] = statistics.median(values)
-    return times
+    for library in libraries * (CORE_TURNS if workload.core else OTHER_TURNS):
+        for entry, seconds in (
+            processes[library].run(timing.take_turn, library, workload.id).items()
+        ):
+            samples[entry].append(seconds)
+    for library in libraries:
+        processes[library].run(timing.end_workload)
+    row: report.Row = {}
+    for (contender, _), values in samples.items():
+        row[contender] = min(statistics.median(values), row.get(contender, float("inf")))
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description="Times fastdl's kernels.")
-    parser.add_argument("patterns", nargs="*", help="a regular expression for each pass's rows")
+    parser.add_argument("pattern", nargs="?", default="core$", help="a regular expression for rows")
     parser.add_argument("--peers", action="store_true", help="time every peer, not only NumPy")
     parser.add_argument("--name", default="latest", help="of the results in bench/results")
     arguments = parser.parse_args()
-    times = measure(["fastdl", "NumPy", *PEERS * arguments.peers], arguments.patterns or ["core"])
+    # DeepSpeed compiles its kernel with the ninja that is installed beside this Python.
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    chosen = [each for each in WORKLOADS.values() if re.search(arguments.pattern, each.description)]
+    with contextlib.ExitStack() as stack:
+        processes = {
+            library: stack.enter_context(contextlib.closing(Process()))
+            for library in ["fastdl", "NumPy", *PEERS * arguments.peers]
+        }
+        rows = {each.id: time_row(each, processes) for each in tqdm(chosen, disable=None)}
+    times = {key: row for key, row in rows.items() if row}
     results = {"setting": report.setting(), "times": times}
     report.RESULTS.mkdir(exist_ok=True)
     (report.RESULTS / f"{arguments.name}.json").write_text(json.dumps(results, indent=1))

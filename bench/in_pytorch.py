@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from bench.common import Calls, Contender
+from bench.common import Calls, Contender, noise
 from bench.workloads import Workload
 
 
@@ -46,20 +46,44 @@ def model_and_batch(name: str) -> tuple[Any, Any]:
     return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(256, 10)), torch.randn(128, 784)
 
 
+def optimizer_for(workload: Workload, params: Any, ours: bool) -> Any:
+    import torch
+
+    import fastdl.torch
+
+    kind = next((name for name in ("SGD", "RMSprop") if name in workload.operation), "Adam")
+    options: dict[str, Any] = {"momentum": 0.9} if kind == "SGD" else {}
+    if ours:
+        return getattr(fastdl.torch, kind)(params, lr=1e-4, **options)
+    options["foreach" if kind == "RMSprop" else "fused"] = True
+    return getattr(torch.optim, kind)(params, lr=1e-4, **options)
+
+
+def random_tensor(workload: Workload) -> Any:
+    import torch
+
+    shape = workload.spec["shape"]
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    layout = last if workload.spec.get("channels_last") else torch.contiguous_format
+    return torch.from_numpy(noise(shape, workload)).clone(memory_format=layout)
+
+
+def lone_step(workload: Workload, ours: bool) -> Calls:
+    params = [random_tensor(workload) for _ in range(workload.spec["tensors"])]
+    for param in params:
+        param.grad = param.clone()
+    yield optimizer_for(workload, params, ours).step
+
+
 def training_step(workload: Workload, ours: bool) -> Calls:
     import torch
 
     import fastdl.torch
 
     model, batch = model_and_batch(workload.spec["model"])
-    kind = workload.spec["optimizer"]
-    options = {"SGD": {"momentum": 0.9}}.get(kind, {})
+    optimizer = optimizer_for(workload, model.parameters(), ours)
     if ours:
-        optimizer = getattr(fastdl.torch, kind)(model.parameters(), lr=1e-4, **options)
         fastdl.torch.convert_batchnorm(model)
-    else:
-        fastest = {"foreach" if kind == "RMSprop" else "fused": True}
-        optimizer = getattr(torch.optim, kind)(model.parameters(), lr=1e-4, **options, **fastest)
     targets = model(batch).detach().normal_()
 
     def gradients() -> None:
@@ -75,29 +99,31 @@ def training_step(workload: Workload, ours: bool) -> Calls:
 
 
 def batchnorm(workload: Workload, ours: bool) -> Calls:
-    """Each call follows a convolution, which leaves x in the caches and the threads spinning."""
+    """Each call follows the operation that makes x, which leaves it cached and threads spinning."""
     import torch
 
     import fastdl.torch
 
-    shape = workload.spec["shape"]
-    layout = torch.channels_last if workload.spec["channels_last"] else torch.contiguous_format
-    source, dy = (torch.randn(shape).to(memory_format=layout) for _ in range(2))
-    layer = (fastdl.torch if ours else torch.nn).BatchNorm2d(shape[1])
-    kernel, inputs = torch.randn(shape[1], shape[1], 1, 1), []
+    source, dy, inputs = random_tensor(workload), random_tensor(workload), []
+    features, name = source.shape[1], f"BatchNorm{max(source.dim() - 2, 1)}d"
+    layer = getattr(fastdl.torch if ours else torch.nn, name)(features, dtype=source.dtype)
+    kernel = None if workload.drawn else torch.randn(features, features, 1, 1)
 
-    def convolve() -> None:
-        inputs[:] = [torch.nn.functional.conv2d(source, kernel).requires_grad_()]
+    def produce() -> None:
+        x = source * 2 if kernel is None else torch.nn.functional.conv2d(source, kernel)
+        inputs[:] = [x.requires_grad_()]
 
     def both_passes() -> None:
         torch.autograd.grad(layer(inputs[0]), [*inputs, layer.weight, layer.bias], dy)
 
-    vars(both_passes)["untimed_setup"] = convolve
+    vars(both_passes)["untimed_setup"] = produce
     yield both_passes
 
 
 def contender(workload: Workload, ours: bool) -> Calls:
-    return (batchnorm if "shape" in workload.spec else training_step)(workload, ours)
+    spec = workload.spec
+    make = training_step if "model" in spec else lone_step if "tensors" in spec else batchnorm
+    return make(workload, ours)
 
 
 CONTENDERS: dict[str, Contender] = {

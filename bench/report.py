@@ -144,6 +144,11 @@ def loop_table(entries: dict[str, tuple[Workload, Row]]) -> str:
 
 
 def worst(times: Times, count: int) -> str:
+    times = times | {
+        f"{key}, by the estimator": row | {"fastdl": row["fastdl, estimator"]}
+        for key, row in times.items()
+        if "fastdl, estimator" in row
+    }
     ratios = sorted((ratio, key) for key, row in times.items() if (ratio := speedup(row)))
     rows = ([key, microseconds(our_time(times[key])), times_faster(r)] for r, key in ratios[:count])
     middle = statistics.median(ratio for ratio, _ in ratios)

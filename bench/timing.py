@@ -1,63 +1,84 @@
-"""The pytest-benchmark module that `python -m bench` runs once for each library."""
+"""What runs in each library's own process: its turn at one workload."""
 
 import gc
 import importlib
 import itertools
-import os
-import re
+import statistics
 import time
+import timeit
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import pytest
+import psutil
 
 import fastdl
+from bench.common import Calls
 from bench.workloads import WORKLOADS
 
-LIBRARY, PATTERN = os.environ["BENCH_LIBRARY"], os.environ["BENCH_PATTERN"]
 THREADS = fastdl.get_num_threads()
-SECONDS, WARM_UP_SECONDS, ROUND_SECONDS = 0.2, 0.05, 0.001
+TURN_SECONDS, WARM_UP_SECONDS, SAMPLE_SECONDS = 0.06, 0.03, 0.001
 WAYS = {"Numba": 2, "bare loop": 2}  # One thread, and all.
+# With less memory free than this share, a call is made anew for each turn.
+SPARE_MEMORY = 0.4
 
 
-def contenders(topic: str) -> dict[str, Any]:
-    table: dict[str, Any] = importlib.import_module(f"bench.{topic}").CONTENDERS
-    return table
+class Prepared(NamedTuple):
+    call: Callable[[], object] | None  # None where the contender has no such way.
+    threads: int
+    source: Calls  # It may hold files open.
 
 
-def warm_up(call: Callable[[], object]) -> float:
-    """Runs a call until it is compiled and its memory is mapped, and returns about its time."""
-    call()
-    start, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < WARM_UP_SECONDS:
-        call()
-        count += 1
-    return elapsed / count
+_prepared: dict[tuple[str, int], Prepared] = {}
 
 
-@pytest.mark.parametrize(
-    ("workload", "contender", "way"),
-    [
-        (workload.id, contender, way)
-        for workload in WORKLOADS.values()
-        if re.search(PATTERN, workload.description)
-        for contender in contenders(workload.topic)
-        if contender.partition(",")[0] == LIBRARY
-        for way in range(WAYS.get(LIBRARY, 1))
-    ],
-)
-def test_speed(benchmark: Any, workload: str, contender: str, way: int) -> None:
-    work = WORKLOADS[workload]
-    gc.collect()
+def _prepare(key: str, contender: str, way: int) -> Prepared:
+    workload = WORKLOADS[key]
     fastdl.set_num_threads(THREADS)
-    ways = contenders(work.topic)[contender](work)
-    if (call := next(itertools.islice(ways, way, None), None)) is None:
-        pytest.skip(f"{contender} has no such way to do this")
-    if setup := getattr(call, "untimed_setup", None):
-        seconds = warm_up(lambda: (setup(), call()))
-        benchmark.pedantic(call, setup=setup, rounds=max(9, round(SECONDS / seconds)))
-        return
-    seconds = warm_up(call)
-    iterations = max(1, round(ROUND_SECONDS / seconds))
-    rounds = max(3, round(SECONDS / seconds / iterations))
-    benchmark.pedantic(call, rounds=rounds, iterations=iterations)
+    source = contenders(workload.topic)[contender](workload)
+    if call := next(itertools.islice(source, way, None), None):
+        _sample(call, 1)  # Compiles it, and maps its memory.
+    return Prepared(call, fastdl.get_num_threads(), source)
+
+
+def _sample(call: Callable[[], object], count: int) -> float:
+    return timeit.timeit(call, getattr(call, "untimed_setup", "pass"), number=count) / count
+
+
+def _samples_for(seconds: float, call: Callable[[], object], count: int) -> list[float]:
+    deadline, samples = time.perf_counter() + seconds, [_sample(call, count)]
+    while time.perf_counter() < deadline:
+        samples.append(_sample(call, count))
+    return samples
+
+
+def _median_time(call: Callable[[], object]) -> float:
+    seconds = statistics.median(_samples_for(WARM_UP_SECONDS, call, 1))
+    if seconds > 5 * TURN_SECONDS:  # No cache holds what so long a call needs.
+        return seconds
+    count = 1 if hasattr(call, "untimed_setup") else max(1, round(SAMPLE_SECONDS / seconds))
+    return statistics.median(_samples_for(TURN_SECONDS, call, count))
+
+
+def contenders(topic: str) -> dict[str, Callable[..., Calls]]:
+    return importlib.import_module(f"bench.{topic}").CONTENDERS
+
+
+def take_turn(library: str, key: str) -> dict[tuple[str, int], float]:
+    """The seconds of each of the library's contenders, in each of its ways."""
+    names = [name for name in contenders(WORKLOADS[key].topic) if name.partition(",")[0] == library]
+    times = {}
+    for entry in itertools.product(names, range(WAYS.get(library, 1))):
+        prepared = _prepared.pop(entry, None) or _prepare(key, *entry)
+        if prepared.call:
+            fastdl.set_num_threads(prepared.threads)
+            times[entry] = _median_time(prepared.call)
+        memory = psutil.virtual_memory()
+        if memory.available > SPARE_MEMORY * memory.total:
+            _prepared[entry] = prepared
+        del prepared
+    return times
+
+
+def end_workload() -> None:
+    _prepared.clear()
+    gc.collect()

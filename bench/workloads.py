@@ -179,7 +179,7 @@ def pytorch_workloads() -> list[Workload]:
     rows = []
     for kind in ("Adam", "SGD", "RMSprop"):
         for model in ("MLP", "ResNet-18", "transformer"):
-            spec: dict[str, Any] = {"optimizer": kind, "model": model}
+            spec: dict[str, Any] = {"model": model}
             rows.append(Workload("in_pytorch", f"PyTorch {kind}.step", model, spec))
             if kind == "Adam":
                 rows.append(Workload("in_pytorch", "PyTorch whole step", model, spec))
@@ -213,13 +213,17 @@ def random_shape(rng: random.Random, size: float, ndim: int) -> Shape:
     return tuple(max(2, round(size ** (share / sum(shares)))) for share in shares)
 
 
+def drawn(topic: str, operation: str, spec: dict[str, Any]) -> Workload:
+    name = ", ".join(f"{key} {value}" for key, value in spec.items())
+    return Workload(topic, operation, name, spec, core=False, drawn=True)
+
+
 def drawn_workloads() -> list[Workload]:
     """Seeded random shapes, dtypes and layouts, of 10 to 10^8 values."""
     rng, rows = random.Random(0), []
 
     def add(topic: str, operation: str, spec: dict[str, Any]) -> None:
-        name = ", ".join(f"{key} {value}" for key, value in spec.items())
-        rows.append(Workload(topic, operation, name, spec, core=False, drawn=True))
+        rows.append(drawn(topic, operation, spec))
 
     for exponent in [1 + k / 2 for k in range(15)]:
         size = 10**exponent
@@ -243,12 +247,37 @@ def drawn_workloads() -> list[Workload]:
         if exponent in (1, 3, 5, 7):
             for operation in OTHER_FUNCTIONS:
                 add("others", operation, draw(2, 2))
+    add("others", "schedules.cosine", {"shape": (1, 1)})
+    return rows
+
+
+def drawn_model_workloads() -> list[Workload]:
+    """The same through PyTorch's interfaces, and random networks through `MLP` and an estimator."""
+    rng, rows = random.Random(1), []
+
+    def width(most: int) -> int:
+        return round(4 * (most / 4) ** rng.random())
+
+    for size in [10**exponent for exponent in range(1, 9)]:
+        dtype = rng.choice(["float32", "float64"]) if size < 5e7 else "float32"
+        kind, tensors = rng.choice(["Adam", "SGD", "RMSprop"]), min(width(200), size // 10)
+        spec = {"tensors": tensors, "shape": random_shape(rng, size / tensors, 2), "dtype": dtype}
+        rows.append(drawn("in_pytorch", f"PyTorch {kind}.step", spec))
+        spec = {"shape": random_shape(rng, size, rng.randint(2, 5)), "dtype": dtype}
+        spec["channels_last"] = len(spec["shape"]) > 3 and rng.random() < 0.5
+        rows.append(drawn("in_pytorch", "PyTorch BatchNorm, both passes", spec))
+        batch, hidden = width(1000), tuple(width(1000) for _ in range(rng.randint(1, 3)))
+        spec = {"shape": (max(2000, 20 * batch), width(1000)), "hidden": hidden, "batch": batch}
+        rows.append(drawn("training", "Training", spec | {"dtype": dtype}))
+        spec |= {"dtype": dtype, "predict": round(size**0.6 / 4)}
+        rows.append(drawn("training", "Prediction", spec))
     return rows
 
 
 OTHER_FUNCTIONS = [
     "adam_update", "EMA.update", "BatchNorm layer", "Standardizer", "fold_batchnorm",
     "take", "shuffle", "init.he", "save and load",
+    "momentum_update", "rmsprop_update", "Caffe's layers", "init.glorot, uniform",
 ]  # fmt: skip
 TABLES = (
     optimizer_workloads,
@@ -258,5 +287,6 @@ TABLES = (
     pytorch_workloads,
     loop_workloads,
     drawn_workloads,
+    drawn_model_workloads,
 )
 WORKLOADS = {workload.id: workload for table in TABLES for workload in table()}
