@@ -22,6 +22,7 @@ cdef struct Measure:
 
 
 cdef ndarray readable_floats(object value, str name, ndarray param)
+cdef ndarray checked_state(object value, str name, ndarray param)
 cdef int describe(Tensor* tensor, PyObject** arrays) except -1
 cdef void forget(Tensor* tensors, size_t count) noexcept
 cdef Measure measure(Tensor* tensors, size_t count) noexcept

@@ -6,7 +6,15 @@ from cpython.pystate cimport PyThreadState
 from libc.math cimport isinf, isnan
 from libc.string cimport memset
 
-from .arrays cimport is_native_float, precision_of, real_array
+from .arrays cimport (
+    as_floats,
+    check_dtype,
+    check_shape,
+    is_native_float,
+    precision_of,
+    real_array,
+    writable_floats,
+)
 from .loops cimport (
     FDL_FLOAT32,
     FDL_GRAD,
@@ -61,6 +69,13 @@ cdef ndarray readable_floats(object value, str name, ndarray param):
         return array
     with np.errstate(over="ignore"):
         return array.astype(param.dtype)
+
+
+cdef ndarray checked_state(object value, str name, ndarray param):
+    cdef ndarray array = writable_floats(value, name)
+    check_shape(array, name, param, "param")
+    check_dtype(array, name, param, "param")
+    return array
 
 
 cdef int describe(Tensor* tensor, PyObject** arrays) except -1:

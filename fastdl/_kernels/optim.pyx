@@ -10,7 +10,16 @@ from libc.string cimport memset
 from numpy cimport ndarray
 
 from .arrays cimport as_floats, check_dtype, check_shape, precision_of, writable_floats
-from .elementwise cimport Measure, Tensor, describe, forget, measure, readable_floats, update
+from .elementwise cimport (
+    Measure,
+    Tensor,
+    checked_state,
+    describe,
+    forget,
+    measure,
+    readable_floats,
+    update,
+)
 from .loops cimport FDL_AVERAGE, FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
 from .overlap cimport WrittenSet, check_apart, same_view
 from .rules cimport Rule
@@ -79,9 +88,7 @@ def update_one(Rule rule not None, param, grad, tuple state not None, step, lr, 
             continue
         if state[k] is None:
             raise ValueError(f"these settings need the state {name}; pass np.zeros_like(param)")
-        array = writable_floats(state[k], name)
-        check_shape(array, name, weights, "param")
-        check_dtype(array, name, weights, "param")
+        array = checked_state(state[k], name, weights)
         check_apart(array, name, weights, "param")
         if not same_view(array, gradient):
             check_apart(array, name, gradient, "grad")

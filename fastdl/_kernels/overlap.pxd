@@ -7,6 +7,8 @@ cdef struct Span:
     Py_ssize_t index
 
 
+cdef Span span_of(ndarray array) noexcept
+cdef bint any_overlap(Span* spans, size_t count) noexcept
 cdef bint same_view(ndarray a, ndarray b) noexcept
 cdef int check_apart(ndarray written, str name, ndarray other, str other_name) except -1
 

@@ -12,7 +12,7 @@ cnp.import_array()
 MAX_WORK = 100_000
 
 
-cdef inline Span span_of(ndarray array) noexcept:
+cdef Span span_of(ndarray array) noexcept:
     cdef Span span = Span(<size_t>array.data, <size_t>array.data, 0, 0)
     cdef Py_ssize_t extent
     cdef int axis
@@ -56,6 +56,19 @@ cdef int check_apart(ndarray written, str name, ndarray other, str other_name) e
 cdef int by_address(const void* a, const void* b) noexcept nogil:
     cdef size_t first = (<const Span*>a).low, second = (<const Span*>b).low
     return (first > second) - (first < second)
+
+
+cdef bint any_overlap(Span* spans, size_t count) noexcept:
+    """Whether a written span, which has an index of 1, meets another. It sorts them."""
+    cdef size_t reach = 0, written_reach = 0, k
+    qsort(spans, count, sizeof(Span), by_address)
+    for k in range(count):
+        if spans[k].low < (reach if spans[k].index else written_reach):
+            return True
+        reach = max(reach, spans[k].high)
+        if spans[k].index:
+            written_reach = max(written_reach, spans[k].high)
+    return False
 
 
 cdef class WrittenSet:

@@ -1,136 +1,182 @@
-"""Works on another library's tensors where they lie, through DLPack."""
+"""An optimizer's step on another library's tensors, which are looked at afresh each time."""
 
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyObject
-from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
+from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
-from .arrays cimport MAX_DIMS, check_dtype, check_shape, precision_of, writable_floats
-from .elementwise cimport Tensor, describe, forget, update
-from .loops cimport FDL_FLOAT32, FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE
-from .overlap cimport WrittenSet
+from .arrays cimport check_shape, writable_floats
+from .dlpack cimport Exchange, Exported
+from .elementwise cimport Tensor, checked_state, describe, forget, update
+from .loops cimport FDL_FLOAT32, FDL_FLOAT64, FDL_GRAD, FDL_OPERANDS, FDL_PARAM
+from .overlap cimport Span, any_overlap, span_of
 from .rules cimport Rule
 from .scalars cimport non_negative
 
 cnp.import_array()
 
 
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_New(type, int, cnp.npy_intp*, int, cnp.npy_intp*, void*, int, int, void*)
-
-
-cdef enum:
-    DL_CPU = 1
-    DL_FLOAT = 2
-
-# DLPack's DLTensor.
-cdef struct Exported:
+cdef struct Counter:
     char* data
-    int32_t device_type, device_id, ndim
-    uint8_t code, bits
-    uint16_t lanes
-    int64_t* shape
-    int64_t* strides  # In values. NULL means C order.
-    uint64_t byte_offset
+    bint wide
+
+# Room for one step, in one block.
+cdef struct Job:
+    Tensor* tensors
+    Counter* counters
+    Span* spans
+    size_t span_count
 
 
-cpdef ndarray view(object capsule):
-    """The exported tensor as an array. `np.from_dlpack` refuses one that requires a gradient."""
-    cdef const Exported* tensor = <const Exported*>PyCapsule_GetPointer(capsule, "dltensor")
-    cdef cnp.npy_intp shape[MAX_DIMS]
-    cdef cnp.npy_intp strides[MAX_DIMS]
-    cdef int k
-    if not (tensor.device_type == DL_CPU and tensor.code == DL_FLOAT and tensor.bits in (32, 64)):
-        raise TypeError("the kernels take float32 and float64 tensors on the CPU")
-    if not tensor.data or tensor.ndim > MAX_DIMS:
-        raise ValueError("the tensor has no memory, or too many dimensions")
-    for k in range(tensor.ndim):
-        shape[k] = tensor.shape[k]
-        strides[k] = tensor.strides[k] * (tensor.bits // 8) if tensor.strides else 0
-    cdef ndarray array = PyArray_New(
-        ndarray,
-        tensor.ndim,
-        shape,
-        cnp.NPY_FLOAT32 if tensor.bits == 32 else cnp.NPY_FLOAT64,
-        &strides[0] if tensor.strides else <cnp.npy_intp*>NULL,
-        tensor.data + tensor.byte_offset,
-        0,
-        cnp.NPY_ARRAY_WRITEABLE,
-        NULL,
-    )
-    cnp.set_array_base(array, capsule)
-    return array
+cdef inline void add_span(Job* job, Span span, bint written) noexcept:
+    span.index = written
+    job.spans[job.span_count] = span
+    job.span_count += 1
 
 
-cdef inline double add_to(ndarray counter, double amount) noexcept:
-    if precision_of(counter) == FDL_FLOAT32:
-        (<float*>counter.data)[0] += <float>amount
-        return (<float*>counter.data)[0]
-    (<double*>counter.data)[0] += amount
-    return (<double*>counter.data)[0]
+cdef inline Span packed_span(const Exported* tensor, size_t size) noexcept:
+    return Span(<size_t>tensor.data, <size_t>tensor.data + size * (tensor.bits // 8), 0, 0)
 
 
-def step_all(Rule rule not None, list entries not None, export, lr, weight_decay):
+cdef size_t packed_size(const Exported* tensor) noexcept:
+    """The number of values if, in some order of the axes, they are one run. Otherwise 0."""
+    cdef int64_t size = 1, covered = 1
+    cdef int axis
+    for axis in range(tensor.ndim):
+        size *= tensor.shape[axis]
+    while covered < size:
+        for axis in range(tensor.ndim):
+            if tensor.shape[axis] > 1 and tensor.strides[axis] == covered:
+                covered *= tensor.shape[axis]
+                break
+        else:
+            return 0
+    return size
+
+
+cdef bint laid_out_alike(const Exported* a, const Exported* b) noexcept:
+    cdef int axis
+    if a.ndim != b.ndim or a.bits != b.bits:
+        return False
+    for axis in range(a.ndim):
+        if a.shape[axis] != b.shape[axis]:
+            return False
+        if a.shape[axis] > 1 and a.strides[axis] != b.strides[axis]:
+            return False
+    return True
+
+
+cdef bint describe_packed(Job* job, Exchange exchange, tuple operands, Py_ssize_t k) except -1:
+    """The usual case, which needs no arrays: all of a parameter's tensors are one run, alike."""
+    cdef Tensor* tensor = &job.tensors[k]
+    cdef Exported param, other
+    cdef int operand
+    exchange.read((<list>operands[FDL_PARAM])[k], &param)
+    tensor.size, other = packed_size(&param), param
+    tensor.precision = tensor.grad_precision = FDL_FLOAT32 if param.bits == 32 else FDL_FLOAT64
+    for operand in range(FDL_OPERANDS):
+        if operands[operand] is None:
+            continue
+        if operand != FDL_PARAM:
+            exchange.read((<list>operands[operand])[k], &other)
+        if not tensor.size or not laid_out_alike(&param, &other):
+            return False
+        tensor.data[operand] = other.data
+        add_span(job, packed_span(&other, tensor.size), operand != FDL_GRAD)
+    return True
+
+
+cdef int describe_strided(Job* job, Exchange exchange, tuple operands, Py_ssize_t k) except -1:
+    cdef PyObject* arrays[<int>FDL_OPERANDS]
+    cdef list views = [None if each is None else exchange.view(each[k]) for each in operands]
+    cdef ndarray param = writable_floats(views[FDL_PARAM], "param")
+    cdef int operand
+    check_shape(views[FDL_GRAD], "grad", param, "param")
+    for operand in range(FDL_OPERANDS):
+        arrays[operand] = NULL
+        if views[operand] is not None:
+            if operand > FDL_GRAD:
+                checked_state(views[operand], "state", param)
+            arrays[operand] = <PyObject*>views[operand]
+            add_span(job, span_of(views[operand]), operand != FDL_GRAD)
+    return describe(&job.tensors[k], arrays)
+
+
+cdef int find_counter(Job* job, Exchange exchange, object tensor, Py_ssize_t k) except -1:
+    cdef Exported found
+    exchange.read(tensor, &found)
+    if packed_size(&found) != 1:
+        raise ValueError("step must be one number")
+    job.counters[k] = Counter(found.data, found.bits == 64)
+    add_span(job, packed_span(&found, 1), True)
+    return 0
+
+
+cdef inline double count_of(Counter counter) noexcept:
+    return (<double*>counter.data)[0] if counter.wide else (<float*>counter.data)[0]
+
+
+cdef int run(
+    Job* job, Rule rule, Exchange exchange, tuple operands, list steps, bint counted,
+    double lr, double weight_decay,
+) except -1:
+    cdef Py_ssize_t count = len(steps), k, step, last_step = 0
+    cdef size_t spans_before
+    for k in range(count):
+        spans_before = job.span_count
+        if not describe_packed(job, exchange, operands, k):
+            job.span_count = spans_before
+            describe_strided(job, exchange, operands, k)
+        rule.check_eps(job.tensors[k].precision, "param")
+        if counted:
+            find_counter(job, exchange, steps[k], k)
+    for k in range(count):
+        if counted and not 0 <= count_of(job.counters[k]) < 2.0**62:
+            raise ValueError("step must be a count from 0")
+        step = <Py_ssize_t>count_of(job.counters[k]) + 1 if counted else steps[k]
+        if k and step == last_step:
+            job.tensors[k].scalars = job.tensors[k - 1].scalars
+        else:
+            job.tensors[k].scalars, last_step = rule.scalars(lr, weight_decay, step), step
+    if any_overlap(job.spans, job.span_count):
+        raise ValueError("a parameter or its state may share memory with another tensor")
+    for k in range(count if counted else 0):  # First, while they are still in cache.
+        if job.counters[k].wide:
+            (<double*>job.counters[k].data)[0] += 1
+        else:
+            (<float*>job.counters[k].data)[0] += 1
+    update(job.tensors, count, rule.formula)
+    return 0
+
+
+def step_all(
+    Rule rule not None, Exchange exchange not None, tuple operands not None, list steps not None,
+    bint counted, lr, weight_decay,
+):
     """Updates many tensors as one job, or raises with nothing written.
 
-    An entry is (param, grad, step, *state), with the state that the rule names. `step` is a number,
-    or a tensor that counts the steps so far, which is then advanced.
+    `operands` has a list of parameters, one of gradients, and for each of the rule's three states
+    a list or None. `steps` has each parameter's step from 1 or, if `counted`, a tensor that counts
+    its steps so far, which is advanced.
     """
-    cdef double rate = non_negative(lr, "lr"), decay = non_negative(weight_decay, "weight_decay")
-    cdef Py_ssize_t count = len(entries), k, place, step, last_step = 0
-    cdef PyObject* arrays[<int>FDL_OPERANDS]
-    cdef list written = [], grads = [], counters = []
-    cdef ndarray param, array
-    cdef tuple entry
-    cdef int operand
-    cdef Tensor* tensors = <Tensor*>PyMem_Calloc(count, sizeof(Tensor))
-    if not tensors:
+    cdef size_t count = len(steps)
+    cdef Job job
+    for tensors, name in zip(operands, ("param", "grad", *rule.state_names), strict=True):
+        if (tensors is None) != (name is None) or (name and len(<list?>tensors) != count):
+            raise ValueError(f"the rule needs one {name} for each step")
+    job.tensors = <Tensor*>PyMem_Calloc(
+        count, sizeof(Tensor) + sizeof(Counter) + (<int>FDL_OPERANDS + 1) * sizeof(Span)
+    )
+    if not job.tensors:
         raise MemoryError
+    job.counters = <Counter*>(job.tensors + count)
+    job.spans, job.span_count = <Span*>(job.counters + count), 0
     try:
-        for k in range(count):
-            entry, place = entries[k], 3
-            param, array = writable_floats(view(export(entry[0])), "param"), view(export(entry[1]))
-            rule.check_eps(precision_of(param), "param")
-            check_shape(array, "grad", param, "param")
-            arrays[<int>FDL_PARAM], arrays[<int>FDL_GRAD] = <PyObject*>param, <PyObject*>array
-            written.append(param)
-            grads.append(array)
-            for operand in range(FDL_STATE, FDL_OPERANDS):
-                arrays[operand] = NULL
-                if rule.state_names[operand - FDL_STATE] is not None:
-                    array = writable_floats(view(export(entry[place])), "state")
-                    check_shape(array, "state", param, "param")
-                    check_dtype(array, "state", param, "param")
-                    written.append(array)
-                    arrays[operand], place = <PyObject*>array, place + 1
-            describe(&tensors[k], arrays)
-            step = entry[2] if type(entry[2]) is int else next_step(export(entry[2]), counters)
-            if step == last_step:
-                tensors[k].scalars = tensors[k - 1].scalars
-            else:
-                tensors[k].scalars, last_step = rule.scalars(rate, decay, step), step
-        check_overlaps(written + counters, grads)
-        update(tensors, count, rule.formula)
-        for array in counters:
-            add_to(array, 1)
+        run(
+            &job, rule, exchange, operands, steps, counted,
+            non_negative(lr, "lr"), non_negative(weight_decay, "weight_decay"),
+        )
     finally:
-        forget(tensors, count)
-        PyMem_Free(tensors)
-
-
-cdef Py_ssize_t next_step(object capsule, list counters) except -1:
-    cdef ndarray counter = writable_floats(view(capsule), "step")
-    if cnp.PyArray_SIZE(counter) != 1 or not 0 <= add_to(counter, 0) < 2.0**62:
-        raise ValueError("step must be one number, from 0")
-    counters.append(counter)
-    return <Py_ssize_t>add_to(counter, 0) + 1
-
-
-cdef int check_overlaps(list written, list grads) except -1:
-    cdef WrittenSet spans = WrittenSet(written, ("a parameter or its state",) * len(written))
-    spans.check_own()
-    for grad in grads:
-        spans.check_read(<ndarray>grad, "a gradient", -1)
-    return 0
+        forget(job.tensors, count)
+        PyMem_Free(job.tensors)

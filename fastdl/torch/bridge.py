@@ -4,10 +4,9 @@ import os
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
+from fastdl._kernels.dlpack import Exchange
 from fastdl._kernels.runtime import Team
-from fastdl._kernels.tensors import view
 from fastdl._types import Array
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # A subclass may not mean what its memory says.
@@ -15,6 +14,8 @@ FLOATS = (torch.float32, torch.float64)
 
 # PyTorch's threads spin between its operations, so ours would get no core.
 team = Team(os.fsencode(torch._C.__file__), torch.get_num_threads)
+exchange = Exchange(torch.Tensor)
+array_of = exchange.view
 
 
 def is_traced() -> bool:
@@ -44,11 +45,6 @@ def has_memory(tensor: Any) -> bool:
         return is_plain(tensor) and bool(tensor.data_ptr())
     except RuntimeError:
         return False
-
-
-def array_of(tensor: Any) -> Array:
-    """For use within one call: a tensor's storage can be swapped at any time after it."""
-    return view(to_dlpack(tensor))
 
 
 def optional_array(tensor: Any) -> Array | None:

@@ -1,19 +1,22 @@
 """The optimizers. Their constructors, parameter groups and state are PyTorch's own."""
 
 from collections.abc import Callable
+from itertools import zip_longest
+from operator import attrgetter, itemgetter
+from types import NoneType
 from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils.dlpack import to_dlpack
 
 from fastdl._kernels.rules import AdamRule, RmspropRule, Rule, SgdRule
 from fastdl._kernels.tensors import step_all
-from fastdl.torch.bridge import PLAIN_TYPES, is_plain, is_traced, team
+from fastdl.torch.bridge import PLAIN_TYPES, exchange, is_plain, is_traced, team
 
 Group = dict[str, Any]
 # The kernels, or PyTorch's export of a tensor, refused. Nothing has been written.
-_REFUSALS = (TypeError, ValueError, BufferError, RuntimeError)
+_REFUSALS = (TypeError, ValueError, KeyError, BufferError, RuntimeError)
+_grad_of = attrgetter("grad")
 
 
 class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
@@ -48,18 +51,20 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        left = []
         for group in self.param_groups:
-            params = group["params"]
-            if not self._try_step(group, params):
-                plain = [p for p in params if is_plain(p) and is_plain(p.grad)]
-                done = (
-                    set(plain) if len(plain) < len(params) and self._try_step(group, plain) else ()
-                )
-                left.append(group | {"params": [p for p in params if p not in done]})
-        if left:
-            self._pytorchs_step(left, None)
+            if not self._try_step(group, group["params"]):
+                self._step_in_parts(group)
         return loss
+
+    def _step_in_parts(self, group: Group) -> None:
+        """PyTorch's part comes first, so that nothing has moved if it refuses a gradient."""
+        plain = {p for p in group["params"] if is_plain(p) and is_plain(p.grad)}
+        others = [p for p in group["params"] if p not in plain]
+        if others:
+            self._pytorchs_step([group | {"params": others}], None)
+        params = [p for p in group["params"] if p in plain]
+        if not others or not self._try_step(group, params):
+            self._pytorchs_step([group | {"params": params}], None)
 
     def _pytorchs_step(self, groups: list[Group], closure: Callable[[], Any] | None) -> Any:
         step = super().step.__func__
@@ -72,39 +77,49 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
             self.param_groups = own
 
     def _try_step(self, group: Group, params: list[Any]) -> bool:
-        """Steps all of `params` or none. All is read afresh, since anything may be replaced."""
+        """Steps all of `params` or none. All is read afresh, since anything may be replaced.
+
+        After a backward pass none of these objects is in cache, and `map` overlaps their misses.
+        """
         if group.get("capturable") or group["differentiable"]:
             return False
-        entries, new_states, states = [], [], self.state
+        grads = list(map(_grad_of, params))
+        kinds = {*map(type, params), *map(type, grads)}
+        if NoneType in kinds:
+            return self._try_step(group, [p for p in params if p.grad is not None])
+        if not kinds.issubset(PLAIN_TYPES) or any(map(torch.Tensor.is_neg, grads)):
+            return False
         try:
-            rule = self._rule(group)
-            keys = [key for key, name in zip(self._keys, rule.state_names, strict=False) if name]
-            for param in params:
-                if (grad := param.grad) is None:
-                    continue
-                if type(param) not in PLAIN_TYPES or type(grad) not in PLAIN_TYPES or grad.is_neg():
-                    return False
-                state = states.get(param) or {}
-                if is_new := (not state or (bool(keys) and state.get(keys[0]) is None)):
-                    if not is_plain(param):
-                        return False
-                    state = self._new_state(param, keys)
-                    new_states.append((param, state))
-                step = state["step"] if self._counts_steps else 1 if is_new else 2
-                if self._counts_steps and type(step) is int:
-                    return False
-                entries.append((param, grad, step, *map(state.get, keys)))
-            with team:
-                step_all(rule, entries, to_dlpack, group["lr"], group["weight_decay"])
+            self._step_on_kernels(group, params, grads)
         except _REFUSALS:
             return False
-        for param, state in new_states:
-            if state:
-                states[param].update(state)
-        torch.autograd.graph.increment_version([entry[0] for entry in entries])
+        torch.autograd.graph.increment_version(params)
         return True
 
+    def _step_on_kernels(self, group: Group, params: list[Any], grads: list[Any]) -> None:
+        rule = self._rule(group)
+        slots = [name and key for name, key in zip_longest(rule.state_names, self._keys)]
+        keys, fresh = [key for key in slots if key], {}
+        states = list(map(self.state.get, params)) if keys else []
+        for k, state in enumerate(states):
+            if not state or state.get(keys[0]) is None:
+                states[k] = fresh[k] = self._new_state(params[k], keys)
+        held = (key and list(map(itemgetter(key), states)) for key in slots)
+        if self._counts_steps:
+            steps = list(map(itemgetter("step"), states))
+        else:  # Only the first step differs from the others.
+            steps = [1 if k in fresh else 2 for k in range(len(params))]
+        with team:
+            step_all(
+                rule, exchange, (params, grads, *held), steps, self._counts_steps,
+                group["lr"], group["weight_decay"],
+            )  # fmt: skip
+        for k, state in fresh.items():
+            self.state[params[k]].update(state)
+
     def _new_state(self, param: Any, keys: list[str]) -> dict[str, Any]:
+        if not is_plain(param):
+            raise TypeError("the state of this parameter is for PyTorch to make")
         wide = torch.get_default_dtype() == torch.float64
         dtype = torch.float64 if wide else torch.float32
         state = {"step": torch.zeros((), dtype=dtype, device="cpu")} if self._counts_steps else {}
