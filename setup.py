@@ -21,6 +21,7 @@ ISA_FLAGS = {
 LOOPS = {
     "batchnorm": (32, 64),
     "dense": (32, 64),
+    "draw": (32, 64),
     "feature_math": (32, 64),
     "optim": (32, 64),
     "tile": (32, 64),

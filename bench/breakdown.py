@@ -11,7 +11,7 @@ from bench import training
 from bench.report import table
 from bench.workloads import WORKLOADS, Workload
 from fastdl import Adam
-from fastdl._kernels import batchnorm, dense, gather, product
+from fastdl._kernels import batchnorm, dense, gather, product, running
 from fastdl.mlp import tape
 
 EPOCHS = 3
@@ -22,9 +22,9 @@ def shares(workload: Workload) -> list[float]:
     spent: dict[str, float] = collections.defaultdict(float)
 
     def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **options: Any) -> Any:
             start = time.perf_counter()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             spent[part] += time.perf_counter() - start
             return result
 
@@ -43,6 +43,7 @@ def shares(workload: Workload) -> list[float]:
             tape,
             multiply=timed("products", product.multiply),
             batchnorm=all_timed("BatchNorm", batchnorm),
+            running=all_timed("BatchNorm", running),
             dense=all_timed("activations and loss", dense),
             gather=all_timed("gathering", gather),
         ),

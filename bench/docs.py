@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 
 def draw_chart(times: report.Times) -> None:
     groups = report.core_rows(times)
-    figure = Figure((8.5, 0.3 * len(groups) + 1), layout="constrained")
+    figure = Figure((9, 0.3 * len(groups) + 1), layout="constrained")
     axes = figure.subplots()
     for place, rows in enumerate(groups.values()):
         mean = report.mean_speedup(rows) or 1

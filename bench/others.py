@@ -21,6 +21,7 @@ def ours(x: Any, rows: Any, path: Path) -> Table:
     w, m, v, ema, layer = x.copy(), x * 0, x * 0, fastdl.EMA(), fastdl.BatchNorm(x.shape[1])
     rng, cosine = np.random.default_rng(0), fastdl.schedules.cosine(0.1, 1000)
     norm, scale = fastdl.caffe.BatchNorm(x.shape[1]), fastdl.caffe.Scale(x.shape[1], bias_term=True)
+    slow = fastdl.EMA(0.999, bias_correction=False)
     uniform = {"layout": "in_out", "distribution": "uniform", "rng": rng, "dtype": x.dtype}
     return {
         "momentum_update": lambda: fastdl.momentum_update(w, x, m, lr=1e-3),
@@ -32,6 +33,7 @@ def ours(x: Any, rows: Any, path: Path) -> Table:
         "schedules.cosine": lambda: cosine(500),
         "adam_update": lambda: fastdl.adam_update(w, x, m, v, 100, lr=1e-3),
         "EMA.update": lambda: ema.update(x),
+        "EMA.update, beta 0.999": lambda: slow.update(x),
         "BatchNorm layer": lambda: layer.backward(layer.forward(x, training=True)),
         "Standardizer": lambda: fastdl.Standardizer().fit_transform(x),
         "fold_batchnorm": lambda: fastdl.fold_batchnorm(x, None, layer, layout="in_out"),
@@ -80,6 +82,7 @@ def pytorch(array: Any, indices: Any, path: Path) -> Table:
 
     return {
         "EMA.update": lambda: w.lerp_(x, 0.1),
+        "EMA.update, beta 0.999": lambda: w.lerp_(x, 0.001),
         "BatchNorm layer": both_passes,
         "Caffe's layers": both_passes,
         "init.glorot, uniform": lambda: torch.nn.init.xavier_uniform_(torch.empty_like(x)),

@@ -248,6 +248,10 @@ def drawn_workloads() -> list[Workload]:
             for operation in OTHER_FUNCTIONS:
                 add("others", operation, draw(2, 2))
     add("others", "schedules.cosine", {"shape": (1, 1)})
+    # Slow corners that other seeds found.
+    add("optim", "Momentum", {"shapes": [(9, 14, 7, 4)], "dtype": "float32", "grad_order": "F"})
+    add("others", "EMA.update, beta 0.999", {"shape": (1853, 5396), "dtype": "float32"})
+    add("shuffle", "Shuffling", {"shape": (381, 829), "dtype": "int64", "axis": 0, "batch": 22})
     return rows
 
 
@@ -278,6 +282,7 @@ OTHER_FUNCTIONS = [
     "adam_update", "EMA.update", "BatchNorm layer", "Standardizer", "fold_batchnorm",
     "take", "shuffle", "init.he", "save and load",
     "momentum_update", "rmsprop_update", "Caffe's layers", "init.glorot, uniform",
+    "EMA.update, beta 0.999",
 ]  # fmt: skip
 TABLES = (
     optimizer_workloads,

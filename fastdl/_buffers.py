@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastdl._kernels import outputs
+from fastdl._kernels.arrays import axes_in_memory
 from fastdl._types import Array
-
-_LINE = 64
 
 
 def zeros_beside(arrays: Sequence[Array]) -> tuple[Array, ...]:
@@ -17,12 +16,12 @@ def zeros_beside(arrays: Sequence[Array]) -> tuple[Array, ...]:
     A loop that aligns itself to a parameter is then aligned to its state too. All lie in one
     buffer, which can use huge pages where each alone would be too small.
     """
-    buffer = np.zeros(sum(array.nbytes + _LINE for array in arrays), np.uint8)
+    buffer = np.zeros(sum(array.nbytes + outputs.ALIGNMENT for array in arrays), np.uint8)
     base, offset = buffer.ctypes.data, 0
     shadows = []
     for array in arrays:
-        offset += (array.ctypes.data - base - offset) % _LINE
-        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        offset += (array.ctypes.data - base - offset) % outputs.ALIGNMENT
+        order = axes_in_memory(array)
         packed: Array = np.ndarray([array.shape[k] for k in order], array.dtype, buffer, offset)
         shadows.append(packed.transpose([order.index(axis) for axis in range(array.ndim)]))
         offset += array.nbytes

@@ -1,14 +1,14 @@
 """What layers share: settings that are checked, arrays that stay linked, and their state."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
-from fastdl._kernels.arrays import float_dtype
+from fastdl._kernels.arrays import MAX_DIMENSIONS, float_dtype
 from fastdl._kernels.batchnorm import Saved, backward
 from fastdl._kernels.scalars import integer
-from fastdl._state import check_keys, copy_for
+from fastdl._state import check_keys, copy_for, copy_into
 from fastdl._types import Array, State
 
 
@@ -19,8 +19,8 @@ class Linked:
         self._holder, self._key = holder, key
 
     def __get__(self, layer: object, owner: type | None = None) -> Array:
-        array: Any = self if layer is None else getattr(layer, self._holder)[self._key]
-        return cast(Array, array)
+        array: Array = self if layer is None else getattr(layer, self._holder)[self._key]  # type: ignore[assignment]
+        return array
 
     def __set__(self, layer: object, value: object) -> None:
         target = self.__get__(layer)
@@ -60,12 +60,12 @@ class Layer:
         """Copies in what `state_dict` gave, settings included. If it raises, nothing changed."""
         check_keys(state, [*self._checks, *self._stored])
         settings = {name: check(state[name], name) for name, check in self._checks.items()}
-        arrays: dict[str, Array] = {
-            name: copy_for(getattr(self, name), state[name], f"state[{name!r}]")
-            for name in self._stored
-        }
-        for name, value in (settings | arrays).items():
-            setattr(self, name, value)
+        copy_into(
+            [getattr(self, name) for name in self._stored],
+            [state[name] for name in self._stored],
+            [f"state[{name!r}]" for name in self._stored],
+        )
+        vars(self).update(settings)
 
     def __getstate__(self) -> State:
         return vars(self) | {"_saved": []}
@@ -100,4 +100,4 @@ def optional(check: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
 
 
 def axis_number(value: Any, name: str) -> int:
-    return integer(value, name, -64)
+    return integer(value, name, -MAX_DIMENSIONS)

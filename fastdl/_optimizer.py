@@ -11,7 +11,7 @@ from fastdl import schedules
 from fastdl._buffers import is_partial_view, zeros_beside
 from fastdl._kernels.optim import Stepper
 from fastdl._kernels.rules import Rule
-from fastdl._kernels.scalars import integer, non_negative
+from fastdl._kernels.scalars import integer, non_negative, rate
 from fastdl._state import check_keys, copy_for
 from fastdl._types import Array, Nested, Rate, State
 
@@ -108,8 +108,7 @@ class Optimizer(Stepper):
         if state["optimizer"] != self._formula_name:
             raise ValueError(f"state is of {state['optimizer']}, not of {self._formula_name}")
         check_keys(state["settings"], self._settings, "state['settings']")
-        lr = schedules.from_state(state["lr"], self.lr)
-        lr = lr if callable(lr) else non_negative(lr, "state['lr']")
+        lr = rate(schedules.from_state(state["lr"], self.lr), "state['lr']")
         steps = integer(state["steps"], "state['steps']", 0)
         skipped = [
             integer(count, "state['skipped']", 0)

@@ -8,7 +8,7 @@ import numpy as np
 from fastdl import schedules
 from fastdl._kernels.epoch import Cursor, Dataset, Epoch
 from fastdl._kernels.permute import permutation, resolve_seed
-from fastdl._kernels.scalars import flag, integer
+from fastdl._kernels.scalars import flag, integer, size_in, size_or_schedule
 from fastdl._state import check_keys
 from fastdl._types import Array, Seed, State
 
@@ -105,7 +105,7 @@ class Batches:
 
     @batch_size.setter
     def batch_size(self, size: BatchSize) -> None:
-        self._batch_size = size if callable(size) else integer(size, "batch_size", 1)
+        self._batch_size = size_or_schedule(size, "batch_size")
 
     @property
     def seed(self) -> int:
@@ -124,10 +124,6 @@ class Batches:
     def merge_last(self) -> bool:
         return self._merge_last
 
-    def _size_in(self, epoch: int) -> int:
-        size = self._batch_size
-        return integer(size(epoch), f"batch_size({epoch})", 1) if callable(size) else size
-
     def _cut(self, rows: int, size: int) -> tuple[int, int]:
         """How many batches all ranks make of `rows`, and how many rows those hold."""
         whole, rest = divmod(rows, size * self._world_size)
@@ -140,12 +136,12 @@ class Batches:
     def __len__(self) -> int:
         """The number of batches in the whole of the epoch being iterated, or else of the next."""
         moved_on = self._running is not None and (self._running.ended or self._running.dropped)
-        return self._cut(self._data.rows, self._size_in(self._epoch + moved_on))[0]
+        return self._cut(self._data.rows, size_in(self._batch_size, self._epoch + moved_on))[0]
 
     def __iter__(self) -> Iterator[Any]:
         rows = self._data.rows
         epoch, start = (self._epoch + 1, 0) if self._running else (self._epoch, self._position)
-        size = self._size_in(epoch)
+        size = size_in(self._batch_size, epoch)
         count, used = self._cut(rows - start, size)
         order: Array = (
             permutation(rows, self._seed, epoch)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fastdl._kernels import batchnorm as kernels
+from fastdl._kernels.running import accumulate
 from fastdl._kernels.scalars import flag, fraction, integer, non_negative
 from fastdl._layer import Affine, Linked, axis_number, feature_zeros, optional
 from fastdl.standardizer import Standardizer
@@ -88,16 +89,21 @@ class BatchNorm(Affine):
                 unchanged, but `out` has been written.
         """
         self._saved.clear()
-        gamma, beta, (mean, var) = self.params["gamma"], self.params["beta"], self._running.values()
+        gamma, beta, mean, var = self._affine_map()
         if not flag(training, "training"):
             return kernels.inference(x, gamma, beta, mean, var, self.axis, self.eps, self.relu, out)
         y, saved = kernels.forward(x, gamma, beta, self.axis, self.eps, self.relu, None, None, out)
         if saved.count:
             take = 1 / (self.num_batches + 1) if self.decay is None else 1 - self.decay
-            kernels.accumulate(saved, mean, var, 1 - take, take, self.unbiased)
+            accumulate(saved, mean, var, 1 - take, take, self.unbiased)
             self.__dict__["num_batches"] += 1
         self._saved.append(saved)
         return y
+
+    def _affine_map(self) -> tuple[Array, Array, Array, Array]:
+        """Straight from the dicts: the four descriptors would cost as much as a small call."""
+        mean, var = self._running.values()
+        return self.params["gamma"], self.params["beta"], mean, var
 
     def reset_statistics(self) -> None:
         """Starts the running statistics afresh, at mean 0 and variance 1."""

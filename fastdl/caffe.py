@@ -18,9 +18,10 @@ import numpy as np
 
 from fastdl._kernels import batchnorm as kernels
 from fastdl._kernels.arrays import real_array
-from fastdl._kernels.scalars import flag, non_negative
+from fastdl._kernels.running import accumulate
+from fastdl._kernels.scalars import flag, non_negative, proportion
 from fastdl._layer import Affine, Layer, Linked, feature_zeros, optional
-from fastdl._state import copy_for
+from fastdl._state import copy_into
 from fastdl._types import Array
 
 if TYPE_CHECKING:
@@ -38,13 +39,9 @@ class Blobs(list[Array]):
         )
         if len(values) != len(targets):
             raise ValueError(f"{len(targets)} blobs are needed, not {len(values)}")
-        for target, blob in zip(targets, list(map(_blob_for, targets, values)), strict=True):
-            target[...] = blob
-
-
-def _blob_for(target: Array, value: ArrayLike) -> Array:
-    # Old models store every blob with 4 dimensions.
-    return copy_for(target, np.atleast_1d(real_array(value, "the blob").squeeze()), "the blob")
+        # Old models store every blob with 4 dimensions.
+        blobs = [np.atleast_1d(real_array(each, "the blob").squeeze()) for each in values]
+        copy_into(targets, blobs, ["the blob"] * len(blobs))
 
 
 class _CaffeLayer(Layer):
@@ -60,12 +57,6 @@ class _CaffeLayer(Layer):
         self.blobs[:] = values
 
 
-def _share(value: Any, name: str) -> float:
-    if non_negative(value, name) > 1:
-        raise ValueError(f"{name} must be at most 1, not {value}")
-    return float(value)
-
-
 class BatchNorm(_CaffeLayer):
     """Caffe's BatchNorm. Its blobs are M, V and c, all from 0. With f the moving average fraction:
 
@@ -77,7 +68,7 @@ class BatchNorm(_CaffeLayer):
     """
 
     _checks = {  # noqa: RUF012
-        "moving_average_fraction": _share,
+        "moving_average_fraction": proportion,
         "eps": non_negative,
         "use_global_stats": optional(flag),
     }
@@ -133,7 +124,7 @@ class BatchNorm(_CaffeLayer):
             raise ValueError(f"x has {len(saved.mean)} features, not {len(self.mean_sum)}")
         if saved.count and not stored:
             fraction = self.moving_average_fraction
-            kernels.accumulate(saved, self.mean_sum, self.var_sum, fraction, 1, True)
+            accumulate(saved, self.mean_sum, self.var_sum, fraction, 1, True)
             self.weight_sum[0] = fraction * float(self.weight_sum[0]) + 1
         self._saved.append(saved)
         return y

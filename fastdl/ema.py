@@ -1,18 +1,21 @@
 """The exponentially weighted average."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fastdl._buffers import zeros_beside
 from fastdl._kernels.arrays import as_floats
-from fastdl._kernels.optim import Averager
+from fastdl._kernels.average import Averager
 from fastdl._kernels.scalars import flag, fraction, integer
 from fastdl._kernels.tree import Tree
 from fastdl._state import check_keys, copy_into
 from fastdl._types import Array, Nested, State
+
+Result = TypeVar("Result")
 
 
 class EMA:
@@ -35,6 +38,7 @@ class EMA:
         self._bias_correction = flag(bias_correction, "bias_correction")
         self._steps = 0
         self._averager: Averager | None = None
+        self._busy = threading.Lock()
 
     @property
     def beta(self) -> float:
@@ -52,39 +56,58 @@ class EMA:
     @property
     def value(self) -> Nested:
         """A copy of the average, nested like the values. A number gives a float."""
-        if self._averager is None:
-            raise RuntimeError("this EMA has no value before its first update")
-        with self._averager._exclusively():
-            arrays = self._averager._current()
-            copies = [array.copy(order="K") if array.ndim else float(array) for array in arrays]
-        return self._averager._tree.unflatten(copies)
+        return self._alone(self._value)
 
     def update(self, values: Nested) -> None:
         """Takes in a number, an array, or any nesting of them, the same each time."""
-        averager = self._averager or _new_averager(values)
-        # Keeping the corrected average itself, a constant comes out exactly, whatever the dtype.
-        share = 1 - self._beta
-        if self._bias_correction and self._beta and self._steps:
-            share /= -math.expm1((self._steps + 1) * math.log(self._beta))
-        elif self._bias_correction:
-            share = 1.0
-        averager.move(values, share)
-        self._averager, self._steps = averager, self._steps + 1
+        self._alone(self._update, values)
 
     def state_dict(self) -> State:
         """A copy of the settings, the count, the average and what rounding has left out of it."""
+        return self._alone(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copies in what `state_dict` gave. If it raises, nothing changed."""
+        self._alone(self._load, state)
+
+    def _alone(self, method: Callable[..., Result], *arguments: object) -> Result:
+        if not self._busy.acquire(False):
+            raise RuntimeError("this EMA is in use by another call")
+        try:
+            return method(*arguments)
+        finally:
+            self._busy.release()
+
+    def _value(self) -> Nested:
+        if self._averager is None:
+            raise RuntimeError("this EMA has no value before its first update")
+        arrays = self._averager._current()
+        copies = [array.copy(order="K") if array.ndim else float(array) for array in arrays]
+        return self._averager._tree.unflatten(copies)
+
+    def _update(self, values: Nested) -> None:
+        averager = self._averager or _new_averager(values)
+        # Keeping the corrected average itself, a constant comes out exactly, whatever the dtype.
+        take = 1 - self._beta
+        if self._bias_correction and self._beta and self._steps:
+            take /= -math.expm1((self._steps + 1) * math.log(self._beta))
+        elif self._bias_correction:
+            take = 1.0
+        averager.move(values, take)
+        self._averager, self._steps = averager, self._steps + 1
+
+    def _state(self) -> State:
         averager = self._averager
         return {
             "beta": self._beta,
             "bias_correction": self._bias_correction,
             "steps": self._steps,
-            "value": self.value if self._steps else None,
+            "value": averager and self._value(),
             "residual": averager
             and averager._tree.unflatten([r.copy() for r in averager.residuals]),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copies in what `state_dict` gave. If it raises, nothing changed."""
+    def _load(self, state: Mapping[str, Any]) -> None:
         check_keys(state, ["beta", "bias_correction", "steps", "value", "residual"])
         loaded = EMA(state["beta"], bias_correction=state["bias_correction"])
         loaded._steps = integer(state["steps"], "state['steps']", 0)
@@ -93,9 +116,8 @@ class EMA:
             tree, targets = averager._tree, [*averager._current(), *averager.residuals]
             values = [v for key in ("value", "residual") for v in tree.flatten(state[key], key)]
             names = tree.names("state['value']") + tree.names("state['residual']")
-            with averager._exclusively():
-                copy_into(targets, values, names)
-        vars(self).update(vars(loaded))
+            copy_into(targets, values, names)
+        vars(self).update(vars(loaded), _busy=self._busy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EMA, (), self.state_dict()

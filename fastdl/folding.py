@@ -9,9 +9,10 @@ import numpy as np
 
 from fastdl import caffe
 from fastdl._kernels.arrays import as_floats
-from fastdl.batchnorm import batchnorm_inference
+from fastdl._kernels.batchnorm import inference
+from fastdl._kernels.draw import weight_axes
 from fastdl.batchnorm_layer import BatchNorm
-from fastdl.init import Layout, weight_axes
+from fastdl.init import Layout
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -51,22 +52,34 @@ def fold_batchnorm(
             f"weight, of shape {weight.shape} in layout {layout!r}, has {weight.shape[axis]} "
             f"outputs, but the layer has {len(mean)} features"
         )
-    zeros = np.zeros(len(mean), weight.dtype)
-    bias = zeros if bias is None else as_floats(bias, "bias")
-    if not bias.size == max(bias.shape, default=0) == len(mean):
+    bias = None if bias is None else as_floats(bias, "bias")
+    if bias is not None and not bias.size == max(bias.shape, default=0) == len(mean):
         raise ValueError(f"bias has shape {bias.shape}, but weight has {len(mean)} outputs")
-    return (
-        batchnorm_inference(weight, gamma, None, zeros, var, axis=axis, eps=eps),
-        batchnorm_inference(bias.reshape(1, -1), gamma, beta, mean, var, eps=eps).reshape(
-            bias.shape
-        ),
-    )
+    return fold_arrays(weight, bias, axis, gamma, beta, mean, var, eps)
+
+
+def fold_arrays(
+    weight: Array,
+    bias: Array | None,
+    axis: int,
+    gamma: Array | None,
+    beta: Array | None,
+    mean: Array,
+    var: Array,
+    eps: float,
+) -> tuple[Array, Array]:
+    """The weight, scaled along `axis`, and what BatchNorm makes of the bias."""
+    zeros = np.zeros(len(mean), weight.dtype)
+    row = zeros[None] if bias is None else bias.reshape(1, -1)
+    shift = inference(row, gamma, beta, mean, var, 1, eps, False, None)
+    scaled = inference(weight, gamma, None, zeros, var, axis, eps, False, None)
+    return scaled, shift[0] if bias is None else shift.reshape(bias.shape)
 
 
 def _affine_map(layer: object) -> tuple[Array | None, Array | None, Array, Array, float]:
     match layer:
         case BatchNorm():
-            return layer.gamma, layer.beta, layer.running_mean, layer.running_var, layer.eps
+            return *layer._affine_map(), layer.eps
         case caffe.BatchNorm():
             return None, None, layer.mean, layer.var, layer.eps
         case (caffe.BatchNorm() as norm, caffe.Scale() as scale):

@@ -14,7 +14,8 @@ def set_num_threads(n: int) -> None:
     """Sets the most threads that one call uses, its caller included. Above 256 means 256.
 
     The default is `FASTDL_NUM_THREADS`, or else the CPUs that affinity and the cgroup quota
-    allow, at most `OMP_NUM_THREADS`. No result depends on it.
+    allow, at most `OMP_NUM_THREADS`. No result depends on it, but for the rounding of `MLP`'s
+    matrix products.
     """
     runtime.set_threads(integer(n, "n", 1))
 

@@ -16,6 +16,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+from fastdl._kernels import scalars
 from fastdl._kernels.scalars import flag, integer, non_negative, positive
 from fastdl._state import check_keys
 from fastdl._types import Rate
@@ -152,7 +153,7 @@ def warmup(schedule: Rate, steps: int) -> Schedule[float]:
 
     No update is wasted at rate 0: the first has 1/steps of the full rate.
     """
-    schedule, steps = _checked(schedule), integer(steps, "steps", 0)
+    schedule, steps = scalars.rate(schedule, "schedule"), integer(steps, "steps", 0)
 
     def rate(k: int) -> float:
         return _at(schedule, 0) * ((k + 1) / steps) if k < steps else _at(schedule, k - steps)
@@ -186,7 +187,7 @@ def grow_batch(
     >>> [size(epoch) for epoch in range(3)], [lr(k) for k in (0, 10, 15)]
     ([10, 20, 20], [0.8, 0.8, 0.4])
     """
-    schedule, batch_size = _checked(schedule), integer(batch_size, "batch_size", 1)
+    schedule, batch_size = scalars.rate(schedule, "schedule"), integer(batch_size, "batch_size", 1)
     max_batch_size = integer(max_batch_size, "max_batch_size", batch_size)
     num_samples = integer(num_samples, "num_samples", 1)
     drop_last, merge_last = flag(drop_last, "drop_last"), flag(merge_last, "merge_last")
@@ -230,10 +231,6 @@ def grow_batch(
         Schedule("grow_batch.lr", rate, **arguments),
         Schedule("grow_batch.batch_size", size_in, **arguments),
     )
-
-
-def _checked(schedule: Rate) -> Rate:
-    return schedule if callable(schedule) else non_negative(schedule, "schedule")
 
 
 def _at(schedule: Rate, step: int) -> float:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from fastdl._kernels import gather, permute
+from fastdl._kernels import permute
 from fastdl._kernels.epoch import Dataset
+from fastdl._kernels.gather import take  # A Python frame would cost a quarter of a small call.
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
     from fastdl._types import Array, Seed
+
+__all__ = ["permutation", "shuffle", "take"]
+__test__ = {"take": take.__doc__}
 
 
 def permutation(n: int, seed: Seed = None) -> Array:
@@ -36,18 +38,3 @@ def shuffle(*arrays: Any, seed: Seed = None, axis: int | tuple[int, ...] = 0) ->
     """
     data = Dataset(arrays, axis)
     return data.take(permute.permutation(data.rows, seed, 0))
-
-
-def take(X: Any, indices: ArrayLike, *, axis: int = 0, out: Array | None = None) -> Any:
-    """The rows of X at `indices`, as `np.take` gives them, in X's memory order.
-
-    X is read where it lies, whatever its strides and dtype, and may be a SciPy sparse matrix.
-
-    Raises:
-        IndexError: An index is out of range. Nothing has been written to `out`.
-
-    >>> fastdl.take([[1, 2, 3], [4, 5, 6]], [-1, 0], axis=1)
-    array([[3, 1],
-           [6, 4]])
-    """
-    return gather.take(X, indices, axis, out)

@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#define CACHE_LINE 64
+
 #ifdef __x86_64__
 #    include <xmmintrin.h>
 

@@ -33,8 +33,29 @@ INLINE void activate_vector(const fdl_activation *job, size_t i, size_t column, 
     store(values, job->dropout ? drop(job, h, i) : h, count);
 }
 
+/* A load would wait for the masked store that ends a short row, so these are taken as one run. */
+enum { NARROW = 64 };
+
+INLINE void activate_narrow(fdl_activation job, size_t i, size_t end) {
+    real repeated[NARROW + LANES];
+    for (size_t k = 0; job.bias && k < job.width + LANES; k++)
+        repeated[k] = k < job.width ? ((const real *)job.bias)[k] : repeated[k - job.width];
+    job.bias = job.bias ? (char *)repeated : NULL;
+    size_t column = 0, step = LANES % job.width;
+    for (; i + LANES <= end; i += LANES) {
+        activate_vector(&job, i, column, LANES);
+        column += column + step < job.width ? step : step - job.width;
+    }
+    if (i < end)
+        activate_vector(&job, i, column, end - i);
+}
+
 static void activate(const fdl_activation *shared, size_t first_row, size_t end_row) {
     const fdl_activation job = *shared;
+    if (job.width < NARROW) {
+        activate_narrow(job, first_row * job.width, end_row * job.width);
+        return;
+    }
     for (size_t row = first_row; row < end_row; row++) {
         size_t column = 0;
         for (; column + LANES <= job.width; column += LANES)

@@ -6,6 +6,7 @@
     extern const fdl_batchnorm_loops fdl_batchnorm_##isa##_32, fdl_batchnorm_##isa##_64;           \
     extern const fdl_feature_loops fdl_feature_math_##isa##_32, fdl_feature_math_##isa##_64;       \
     extern const fdl_dense_loops fdl_dense_##isa##_32, fdl_dense_##isa##_64;                       \
+    extern const fdl_draw_loops fdl_draw_##isa##_32, fdl_draw_##isa##_64;                          \
     extern const fdl_tile_loops fdl_tile_##isa##_32, fdl_tile_##isa##_64;                          \
     extern const fdl_gather_loops fdl_gather_##isa##_32;                                           \
     static const fdl_isa isa = {#isa,                                                              \
@@ -13,6 +14,7 @@
                                 {&fdl_batchnorm_##isa##_32, &fdl_batchnorm_##isa##_64},            \
                                 {&fdl_feature_math_##isa##_32, &fdl_feature_math_##isa##_64},      \
                                 {&fdl_dense_##isa##_32, &fdl_dense_##isa##_64},                    \
+                                {&fdl_draw_##isa##_32, &fdl_draw_##isa##_64},                      \
                                 {&fdl_tile_##isa##_32, &fdl_tile_##isa##_64},                      \
                                 &fdl_gather_##isa##_32}
 

@@ -5,6 +5,7 @@
 
 #include "batchnorm.h"
 #include "dense.h"
+#include "draw.h"
 #include "gather.h"
 #include "optim.h"
 #include "tile.h"
@@ -17,6 +18,7 @@ typedef struct {
     const fdl_batchnorm_loops *batchnorm[2];
     const fdl_feature_loops *features[2];
     const fdl_dense_loops *dense[2];
+    const fdl_draw_loops *draw[2];
     const fdl_tile_loops *tile[2];
     const fdl_gather_loops *gather;
 } fdl_isa;

@@ -8,7 +8,7 @@ typedef struct {
     real *param, *state[3];
     const real *grad;
     bool decays, nesterov;
-    vec grad_scale, decay, shrink, keep1, take1, keep2, take2;
+    vec grad_scale, weight_decay, shrink, keep1, take1, keep2, take2;
     vec nesterov_velocity, nesterov_grad, eps_inside, root_scale, eps, rate;
 } operands;
 
@@ -28,7 +28,7 @@ INLINE vec blend(real *state, vec keep, vec addend, size_t count) {
 
 INLINE vec gradient(const operands *with, vec param, size_t i, size_t count) {
     vec grad = with->grad_scale * load(with->grad + i, count);
-    return with->decays ? grad + with->decay * param : grad;
+    return with->decays ? grad + with->weight_decay * param : grad;
 }
 
 INLINE void descend(const operands *with, vec param, vec direction, size_t i, size_t count) {
@@ -75,16 +75,16 @@ INLINE void adam(const operands *with, size_t i, size_t count) {
     descend(with, param, m / (root(v) * with->root_scale + with->eps), i, count);
 }
 
-/* At beta = 0.9999 most moves are below float32's rounding, so what rounding drops is kept. */
 INLINE void average(const operands *with, size_t i, size_t count) {
-    vec old = load(with->param + i, count), residual = load(with->state[0] + i, count);
-    vec value = load(with->grad + i, count);
-    vec move = residual + with->rate * (value - old - residual), mean = old + move;
-    mask plain = ~(magnitude(mean) < INFINITY) | (with->keep1 == 0);
-    residual = zero_where(plain, move - (mean - old));
-    mean = where(plain, with->keep1 * old + with->rate * value, mean);
+    real *kept = with->state[0];
+    vec old = load(with->param + i, count), value = load(with->grad + i, count);
+    vec residual = kept ? load(kept + i, count) : splat(0);
+    vec move = residual + with->take1 * (value - old - residual), mean = old + move;
+    mask extreme = ~(magnitude(mean) < INFINITY) | (with->keep1 == 0);
+    if (kept)
+        store(kept + i, flush_subnormal(zero_where(extreme, move - (mean - old))), count);
+    mean = where(extreme, with->keep1 * old + with->take1 * value, mean);
     store(with->param + i, flush_subnormal(mean), count);
-    store(with->state[0] + i, flush_subnormal(residual), count);
 }
 
 INLINE void sweep(formula *update, const fdl_scalars *scalars, char *const *arrays, size_t size) {
@@ -93,10 +93,10 @@ INLINE void sweep(formula *update, const fdl_scalars *scalars, char *const *arra
         .grad = (const real *)arrays[FDL_GRAD],
         .state = {(real *)arrays[FDL_STATE], (real *)arrays[FDL_STATE + 1],
                   (real *)arrays[FDL_STATE + 2]},
-        .decays = scalars->decay != 0,
+        .decays = scalars->weight_decay != 0,
         .nesterov = scalars->nesterov_velocity != 0,
         .grad_scale = splat(scalars->grad_scale),
-        .decay = splat(scalars->decay),
+        .weight_decay = splat(scalars->weight_decay),
         .shrink = splat(scalars->shrink),
         .keep1 = splat(scalars->keep1),
         .take1 = splat(scalars->take1),
@@ -185,4 +185,5 @@ const fdl_optim_loops FDL_TABLE = {
                [FDL_ADAM] = update_adam,
                [FDL_AVERAGE] = update_average},
     .norm = norm,
+    .vector_bytes = VECTOR_BYTES,
 };

@@ -15,14 +15,14 @@ enum { FDL_SGD, FDL_RMSPROP, FDL_ADAM, FDL_AVERAGE, FDL_FORMULAS };
  *   Adam       m              v          max_v
  *   average    residual
  *
- * The average, FDL_PARAM plus its residual, moves towards FDL_GRAD by `rate`, which is 1 - keep1.
+ * The average, FDL_PARAM plus any residual, moves towards FDL_GRAD by take1, which is 1 - keep1.
  */
 enum { FDL_PARAM, FDL_GRAD, FDL_STATE, FDL_OPERANDS = FDL_STATE + 3 };
 
 /* Prepared once per step. Each is rounded once, to the arrays' precision. */
 typedef struct {
     double grad_scale;   /* Clipping factor, negated to maximize. */
-    double decay;        /* Coupled: grad += decay * param. */
+    double weight_decay; /* Coupled: grad += weight_decay * param. */
     double shrink;       /* Decoupled: param *= shrink. */
     double keep1, take1; /* first moment or velocity = keep1 * itself + take1 * grad */
     double keep2, take2; /* second moment = keep2 * itself + take2 * grad^2 */
@@ -39,6 +39,7 @@ typedef struct {
 typedef struct {
     void (*update[FDL_FORMULAS])(const fdl_scalars *scalars, char *const *arrays, size_t size);
     fdl_norm (*norm)(const char *values, size_t size);
+    int vector_bytes; /* Lets a test prove which instruction set these were compiled for. */
 } fdl_optim_loops;
 
 #endif

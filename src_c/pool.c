@@ -248,14 +248,7 @@ static void wake(seat *worker) {
     pthread_cond_signal(&worker->wakeup);
 }
 
-typedef struct {
-    fdl_task task;
-    void *context;
-    size_t chunks;
-    bool backwards;
-} request;
-
-static void publish(request wanted, int width) {
+static void publish(fdl_request wanted, int width) {
     size_t chunks = wanted.chunks;
     job.task = wanted.task;
     job.context = wanted.context;
@@ -278,7 +271,7 @@ static void settle_account(int64_t saved, int64_t now) {
     }
 }
 
-static void share(request wanted, int width, int64_t start) {
+static void share(fdl_request wanted, int width, int64_t start) {
     size_t chunks = wanted.chunks, helped_before = atomic_load(&job.helped);
     if (pool.workers < width - 1)
         start_workers(width - 1);
@@ -307,30 +300,25 @@ static void share(request wanted, int width, int64_t start) {
     settle_account(alone - (end - start) - hidden, end);
 }
 
-static void run_alone(request wanted) {
-    for (size_t i = 0; i < wanted.chunks; i++)
-        wanted.task(wanted.context, wanted.backwards ? wanted.chunks - 1 - i : i);
-}
-
-int fdl_useful_threads(int available, size_t chunks, size_t bytes) {
-    size_t shares = bytes / SHARE_BYTES < chunks ? bytes / SHARE_BYTES : chunks;
+int fdl_useful_threads(int available, size_t chunks, size_t traffic) {
+    size_t shares = traffic / SHARE_BYTES < chunks ? traffic / SHARE_BYTES : chunks;
     return shares < (size_t)available ? (int)shares : available;
 }
 
-void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t bytes, bool backwards) {
-    const request wanted = {task, context, chunks, backwards};
-    int width = fdl_useful_threads(fdl_get_threads(), chunks, bytes);
+void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t traffic, bool backwards) {
+    const fdl_request wanted = {task, context, chunks, backwards};
+    int width = fdl_useful_threads(fdl_get_threads(), chunks, traffic);
     if (width < 2 || chunks > UINT32_MAX || atomic_load(&pool.taken) ||
         atomic_exchange(&pool.taken, true)) {
-        run_alone(wanted);
+        fdl_run_range(wanted, 0, chunks);
         return;
     }
     int64_t start = now_ns();
     bool in_a_burst = start - pool.last_end < SPIN_NS / 2;
-    if (start >= pool.alone_until && (bytes >= WAKE_BYTES || in_a_burst))
+    if (start >= pool.alone_until && (traffic >= WAKE_BYTES || in_a_burst))
         share(wanted, width, start);
     else
-        run_alone(wanted);
+        fdl_run_range(wanted, 0, chunks);
     pool.last_end = now_ns();
     atomic_store_explicit(&pool.taken, false, memory_order_release);
 }

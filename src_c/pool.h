@@ -9,14 +9,27 @@
 
 typedef void (*fdl_task)(void *context, size_t chunk);
 
+typedef struct {
+    fdl_task task;
+    void *context;
+    size_t chunks;
+    bool backwards;
+} fdl_request;
+
+/* Runs some of a job's chunks on this thread. */
+static inline void fdl_run_range(fdl_request job, size_t first, size_t end) {
+    for (size_t i = first; i < end; i++)
+        job.task(job.context, job.backwards ? first + end - 1 - i : i);
+}
+
 /* Calls task(context, chunk) once for each chunk below `chunks`, in any order and on any threads,
- * and returns when all are done. Chunks should cost about the same; `bytes` is the memory traffic
- * of all together. With `backwards`, each thread starts where it ended in a like job before, which
- * its cache still holds. Any thread may call this at any time, a task included. */
-void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t bytes, bool backwards);
+ * and returns when all are done. Chunks should cost about the same; `traffic` is the bytes that
+ * all together move. With `backwards`, each thread starts where it ended in a like job before,
+ * which its cache still holds. Any thread may call this at any time, a task included. */
+void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t traffic, bool backwards);
 
 /* How many of the available threads a job has enough work for. */
-int fdl_useful_threads(int available, size_t chunks, size_t bytes);
+int fdl_useful_threads(int available, size_t chunks, size_t traffic);
 
 /* The most threads on one job, the caller included, held to 1 to FDL_MAX_THREADS. Exported for
  * threadpoolctl, which finds libraries by their symbols. */

@@ -13,6 +13,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "cpu.h"
+
 #define INLINE static inline __attribute__((always_inline))
 #define PASTE_(a, b, c) a##b##c
 #define PASTE(a, b, c) PASTE_(a, b, c)
@@ -59,7 +61,6 @@ typedef int64_t real_bits;
 #    include <arm_neon.h>
 #endif
 
-#define CACHE_LINE 64
 #define LANES (VECTOR_BYTES / sizeof(real))
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));

@@ -6,17 +6,9 @@ static _Thread_local fdl_team borrowed;
 
 typedef struct {
     fdl_team team;
-    fdl_task task;
-    void *context;
-    size_t chunks;
-    bool backwards;
+    fdl_request wanted;
     uint64_t float_mode;
 } team_job;
-
-static void run_range(const team_job *job, size_t first, size_t end) {
-    for (size_t i = first; i < end; i++)
-        job->task(job->context, job->backwards ? first + end - 1 - i : i);
-}
 
 /* Fixed shares, as the lender's own loops have, so that each thread meets the data it left. */
 static void run_share(void *data) {
@@ -26,7 +18,8 @@ static void run_share(void *data) {
     uint64_t own_mode = cpu_float_mode();
     borrowed.threads = 1; /* A task's own jobs run alone. */
     cpu_set_float_mode(job->float_mode);
-    run_range(job, job->chunks * number / size, job->chunks * (number + 1) / size);
+    size_t chunks = job->wanted.chunks;
+    fdl_run_range(job->wanted, chunks * number / size, chunks * (number + 1) / size);
     cpu_set_float_mode(own_mode);
     borrowed = outer;
 }
@@ -35,14 +28,14 @@ void fdl_borrow_team(fdl_team team) {
     borrowed = team;
 }
 
-void fdl_run(fdl_task task, void *context, size_t chunks, size_t bytes, bool backwards) {
+void fdl_run(fdl_task task, void *context, size_t chunks, size_t traffic, bool backwards) {
     if (!borrowed.threads) {
-        fdl_parallel(task, context, chunks, bytes, backwards);
+        fdl_parallel(task, context, chunks, traffic, backwards);
         return;
     }
-    team_job job = {borrowed, task, context, chunks, backwards, cpu_float_mode()};
-    if (fdl_useful_threads(borrowed.threads, chunks, bytes) < 2)
-        run_range(&job, 0, chunks);
+    team_job job = {borrowed, {task, context, chunks, backwards}, cpu_float_mode()};
+    if (fdl_useful_threads(borrowed.threads, chunks, traffic) < 2)
+        fdl_run_range(job.wanted, 0, chunks);
     else /* Always the whole team: OpenMP would end and restart the threads that are left out. */
         borrowed.parallel(run_share, &job, (unsigned)borrowed.threads, 0);
 }

@@ -16,7 +16,7 @@ typedef struct {
 void fdl_borrow_team(fdl_team team);
 
 /* As fdl_parallel, on the team if the caller has borrowed one. */
-void fdl_run(fdl_task task, void *context, size_t chunks, size_t bytes, bool backwards);
+void fdl_run(fdl_task task, void *context, size_t chunks, size_t traffic, bool backwards);
 
 /* The most threads that fdl_run would use. */
 int fdl_run_width(void);

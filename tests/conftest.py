@@ -32,7 +32,8 @@ def _restore_runtime():
 def isa(request, _restore_runtime):
     runtime.set_isa(request.param)
     yield request.param
-    assert runtime.get_isa() == request.param  # The name comes from the table that ran.
+    assert runtime.get_isa() == request.param
+    assert runtime.vector_bytes() == {"avx512": 64, "avx2": 32}.get(request.param, 16)
 
 
 @pytest.fixture(params=[1, 2, 5], ids="{}-threads".format)

@@ -14,14 +14,15 @@ cdef enum:
 cpdef ndarray any_array(object value, str name)
 cpdef ndarray real_array(object value, str name)
 cpdef ndarray as_floats(object value, str name)
-cpdef ndarray writable_array(object value, str name)
-cpdef ndarray writable_floats(object value, str name)
+cdef ndarray writable_array(object value, str name)
+cdef ndarray writable_floats(object value, str name)
 cpdef int check_shape(ndarray array, str name, ndarray model, str model_name) except -1
 cdef int check_dtype(ndarray array, str name, ndarray model, str model_name) except -1
 cdef ndarray check_packed(
     object value, str name, int typenum, Py_ssize_t rows, Py_ssize_t columns, bint written
 )
-cdef int axis_of(ndarray array, object axis, str name) except -1
+cdef int axis_of(object array, int ndim, object axis, str name) except -1
+cpdef cnp.dtype float_dtype(object dtype)
 cdef int float_type(ndarray array) noexcept
 cdef void memory_order(ndarray array, int* axes) noexcept
 cdef bint is_dense(ndarray array, const int* axes) noexcept

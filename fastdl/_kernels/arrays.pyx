@@ -6,6 +6,8 @@ import numpy as np
 
 cnp.import_array()
 
+MAX_DIMENSIONS = MAX_DIMS
+
 
 cdef int refuse_masked(object value, str name) except -1:
     # Only a subclass can be masked, and asking for np.ma would import it.
@@ -70,7 +72,7 @@ cdef bint overlaps_itself(ndarray array) noexcept:
     return False
 
 
-cpdef ndarray writable_array(object value, str name):
+cdef ndarray writable_array(object value, str name):
     """An array to write where it is: never a copy."""
     if not cnp.PyArray_Check(value):
         if hasattr(value, "detach"):
@@ -94,7 +96,7 @@ cpdef ndarray writable_array(object value, str name):
     return <ndarray>value
 
 
-cpdef ndarray writable_floats(object value, str name):
+cdef ndarray writable_floats(object value, str name):
     cdef ndarray array = writable_array(value, name)
     if is_native_float(array):
         return array
@@ -148,13 +150,11 @@ cdef ndarray check_packed(
     return array
 
 
-cdef int axis_of(ndarray array, object axis, str name) except -1:
+cdef int axis_of(object array, int ndim, object axis, str name) except -1:
     cdef Py_ssize_t index = integer(axis, "axis", -MAX_DIMS)
-    if not -array.ndim <= index < array.ndim:
-        raise ValueError(
-            f"axis {index} is out of range for {name}, which has shape {(<object>array).shape}"
-        )
-    return index + array.ndim if index < 0 else index
+    if not -ndim <= index < ndim:
+        raise ValueError(f"axis {index} is out of range for {name}, which has shape {array.shape}")
+    return index + ndim if index < 0 else index
 
 
 cdef int float_type(ndarray array) noexcept:
@@ -183,6 +183,12 @@ cdef void memory_order(ndarray array, int* axes) noexcept:
         axes[places[k]] = axis
 
 
+def axes_in_memory(ndarray array not None):
+    cdef int axes[MAX_DIMS]
+    memory_order(array, axes)
+    return [axes[k] for k in range(array.ndim)]
+
+
 cdef bint is_dense(ndarray array, const int* axes) noexcept:
     """Whether the array, transposed to `axes`, is C-contiguous."""
     cdef Py_ssize_t stride = cnp.PyArray_ITEMSIZE(array)
@@ -200,7 +206,8 @@ cpdef ndarray as_floats(object value, str name):
     return array if is_native_float(array) else cnp.PyArray_Cast(array, float_type(array))
 
 
-def float_dtype(dtype):
-    if dtype is None or np.dtype(dtype) not in (np.float32, np.float64):
+cpdef cnp.dtype float_dtype(object dtype):
+    cdef cnp.dtype found = None if dtype is None else np.dtype(dtype)
+    if found is None or found.num not in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64) or not found.isnative:
         raise TypeError(f"dtype must be float32 or float64, not {dtype}")
-    return np.dtype(dtype)
+    return found

@@ -44,12 +44,3 @@ def inference(
     out: Array | None,
 ) -> Array: ...
 def moments(x: ArrayLike, axis: int) -> tuple[Array, int]: ...
-def accumulate(
-    saved: Saved,
-    means: Array,
-    variances: Array,
-    keep: float,
-    take: float,
-    unbiased: bool,
-    check: bool = True,
-) -> None: ...

@@ -1,8 +1,6 @@
 """BatchNorm's arguments: checks them, and brings any layout and dtype to `normalize`."""
 
 cimport numpy as cnp
-from libc.float cimport DBL_MAX, FLT_MAX
-from libc.math cimport fabs
 from libc.string cimport memset
 from numpy cimport ndarray
 
@@ -35,6 +33,7 @@ from .normalize cimport (
     Job,
     Vector,
     normalize,
+    value_at,
 )
 from .outputs cimport new_output
 from .overlap cimport check_apart, same_view
@@ -45,11 +44,6 @@ import numpy as np
 cnp.import_array()
 
 cdef int[MAX_DIMS] C_ORDER = list(range(MAX_DIMS))
-
-
-# The rank and dtype of a per-feature array, which its gradient takes too.
-cdef struct Form:
-    int ndim, typenum
 
 
 cdef class Call:
@@ -143,11 +137,6 @@ cdef class Call:
         return self.out
 
 
-cdef inline double value_at(Vector vector, Py_ssize_t index) noexcept:
-    cdef char* address = vector.data + index * vector.stride
-    return (<float*>address)[0] if vector.precision == FDL_FLOAT32 else (<double*>address)[0]
-
-
 cdef Call begin(ndarray x, object axis, double eps, bint relu):
     if x.ndim < 2:
         raise ValueError(
@@ -158,7 +147,8 @@ cdef Call begin(ndarray x, object axis, double eps, bint relu):
     cdef Job* job = &call.job
     cdef size_t* extent = &job.rows
     cdef int k
-    call.x, call.axis, call.typenum, call.vectors = x, axis_of(x, axis, "x"), float_type(x), []
+    call.x, call.typenum, call.vectors = x, float_type(x), []
+    call.axis = axis_of(x, x.ndim, axis, "x")
     memory_order(x, call.axes)
     job.rows, job.features, job.run = 1, x.shape[call.axis], 1
     for k in range(x.ndim):
@@ -175,15 +165,8 @@ cdef class Saved:
     """What `batchnorm_forward` leaves for `batchnorm_backward`.
 
     It holds copies of gamma and beta, and refers to x, which must stay unchanged until then.
+    `count` is how many values each feature had.
     """
-
-    cdef ndarray x, table
-    cdef int axis
-    cdef double eps
-    cdef bint relu, frozen
-    cdef Form gamma_form, beta_form
-    cdef readonly Py_ssize_t count
-    """How many values each feature had."""
 
     def __init__(self):
         raise TypeError("only batchnorm_forward makes these")
@@ -320,46 +303,3 @@ def moments(x, axis):
         call.job.x = packed.data
         normalize(&call.job)
     return saved.table[:GAMMA].copy(), saved.count
-
-
-def accumulate(
-    Saved saved not None, means, variances, double keep, double take, bint unbiased, bint check=True
-):
-    """running = keep * running + take * batch, for both statistics or for neither."""
-    cdef ndarray mean_array = writable_floats(means, "the running mean")
-    cdef ndarray var_array = writable_floats(variances, "the running variance")
-    cdef Py_ssize_t features = saved.table.shape[1], k
-    cdef Vector running[2]
-    cdef double[2] takes = [take, take]
-    cdef const double* batch = <const double*>saved.table.data
-    cdef double value, limit
-    cdef char* address
-    cdef int row, writing
-    running[0], running[1] = vector_of(mean_array, features), vector_of(var_array, features)
-    if unbiased and saved.count > 1:
-        takes[1] *= saved.count / (saved.count - 1.0)
-    for writing in range(0 if check else 1, 2):
-        for row in range(2):  # MEAN, then VAR.
-            limit = FLT_MAX if running[row].precision == FDL_FLOAT32 else DBL_MAX
-            for k in range(features):
-                value = keep * value_at(running[row], k) + takes[row] * batch[row * features + k]
-                address = running[row].data + k * running[row].stride
-                if not writing and not fabs(value) <= limit:
-                    raise FloatingPointError(
-                        f"feature {k} has mean {batch[k]:.3g} and variance "
-                        f"{batch[features + k]:.3g} in this batch, which would not leave its "
-                        f"{mean_array.dtype} running statistics finite; they are unchanged"
-                    )
-                if writing and running[row].precision == FDL_FLOAT32:
-                    (<float*>address)[0] = value
-                elif writing:
-                    (<double*>address)[0] = value
-
-
-cdef Vector vector_of(ndarray array, Py_ssize_t features) except *:
-    if array.ndim != 1 or array.shape[0] != features:
-        raise ValueError(
-            f"x has {features} features, but the running statistics have shape "
-            f"{(<object>array).shape}"
-        )
-    return Vector(array.data, array.strides[0], precision_of(array))

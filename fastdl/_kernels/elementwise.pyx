@@ -28,7 +28,7 @@ from .loops cimport (
     round_up,
 )
 from .runtime cimport isa, parallel, release_gil, restore_gil, threads
-from .tiling cimport locate_tile, plan_tiles
+from .tiling cimport locate_tiles, plan_tiles
 
 import numpy as np
 
@@ -150,8 +150,9 @@ cdef void run_tile(
     cdef char* data[<int>FDL_OPERANDS]
     cdef Py_ssize_t row_strides[<int>FDL_OPERANDS]
     cdef bint copied[<int>FDL_OPERANDS]
-    cdef fdl_tile tile = locate_tile(tensor.tiling, index, FDL_GRAD, tensor.data[<int>FDL_GRAD])
-    cdef size_t rows = tile.rows, columns = tile.columns, row
+    cdef fdl_tile* tile
+    locate_tiles(tensor.tiling, index, <const char**>tensor.data, tiles)
+    cdef size_t rows = tiles[0].rows, columns = tiles[0].columns, row
     cdef Py_ssize_t itemsize = itemsize_of(tensor.precision), row_bytes = columns * itemsize
     cdef bint one_run = True
     cdef int operand, precision
@@ -159,12 +160,12 @@ cdef void run_tile(
         data[operand], row_strides[operand], copied[operand] = NULL, 0, False
         if not tensor.data[operand] or (total and operand != FDL_GRAD):
             continue
-        tile = tiles[operand] = locate_tile(tensor.tiling, index, operand, tensor.data[operand])
+        tile = &tiles[operand]
         precision = tensor.grad_precision if operand == FDL_GRAD else tensor.precision
-        copied[operand] = precision != tensor.precision or not usable_in_place(&tile, itemsize)
+        copied[operand] = precision != tensor.precision or not usable_in_place(tile, itemsize)
         if copied[operand]:
             data[operand], row_strides[operand] = tile_buffer(operand), row_bytes
-            job.loops.tile[tensor.precision].pack[precision](data[operand], &tile)
+            job.loops.tile[tensor.precision].pack[precision](data[operand], tile)
         else:
             data[operand], row_strides[operand] = tile.data, tile.row_stride
         one_run &= row_strides[operand] == row_bytes
@@ -296,6 +297,22 @@ cdef Measure measure(Tensor* tensors, size_t count) noexcept:
 cdef void update(Tensor* tensors, size_t count, int formula) noexcept:
     cdef Job job = Job(tensors, count, 0, 0, 0, isa(), formula, NULL, NULL)
     run(&job)
+
+
+def sum_of_squares(arrays):
+    cdef PyObject* operands[<int>FDL_OPERANDS]
+    cdef Tensor tensor
+    cdef Measure found
+    cdef double total = 0
+    memset(operands, 0, sizeof(operands))
+    for value in arrays:
+        array = as_floats(value, "an array")
+        operands[<int>FDL_PARAM] = operands[<int>FDL_GRAD] = <PyObject*>array
+        describe(&tensor, operands)
+        found = measure(&tensor, 1)
+        forget(&tensor, 1)
+        total += found.peak * found.peak * found.squares
+    return total
 
 
 def plan_chunks(size_t size):

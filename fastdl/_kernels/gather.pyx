@@ -1,14 +1,14 @@
 """Gathers rows along any axis of any array, where it lies."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.pystate cimport PyThreadState
 
 from .arrays cimport any_array, axis_of, memory_order, writable_array
-from .loops cimport ceil_div, fdl_gather_loops, fdl_rows, round_up
+from .loops cimport CACHE_LINE, ceil_div, fdl_gather_loops, fdl_rows, round_up
 from .outputs cimport new_output, should_stream
 from .overlap cimport check_apart
 from .runtime cimport isa, parallel, release_gil, restore_gil
-from .scalars cimport integer
 
 import sys
 
@@ -18,7 +18,6 @@ cnp.import_array()
 
 cdef enum:
     ITEM_REFCOUNT = 1  # NumPy's flag for a dtype that holds references.
-    LINE = 64
     NEAR_BYTES = 512 << 10  # Prefetching from a smaller source cost more than it saved.
     CHUNK_BYTES = 32 << 10
     # Rows longer than this are cut, so that threads can share even one of them.
@@ -123,10 +122,7 @@ cdef class Source:
 
     def __cinit__(self, value, axis, str name):
         if is_sparse(value):
-            self.axis = integer(axis, "axis", -value.ndim)
-            if self.axis >= value.ndim:
-                raise ValueError(f"axis {axis} is out of range for {name}, of shape {value.shape}")
-            self.axis += value.ndim if self.axis < 0 else 0
+            self.axis = axis_of(value, value.ndim, axis, name)
             indexable = value.format in ("csr", "csc")
             self.array = value if indexable else value.asformat("csc" if self.axis else "csr")
             self.rows = value.shape[self.axis]
@@ -134,7 +130,7 @@ cdef class Source:
         cdef ndarray array = any_array(value, name)
         if array.ndim == 0:
             raise TypeError(f"{name} must be an array with rows, not {type(value).__name__}")
-        self.array, self.axis = array, axis_of(array, axis, name)
+        self.array, self.axis = array, axis_of(array, array.ndim, axis, name)
         self.rows = array.shape[self.axis]
         self.is_bytes = not cnp.PyDataType_FLAGS(array.descr) & ITEM_REFCOUNT
         memory_order(array, self.axes)
@@ -188,13 +184,13 @@ cdef class Source:
         if job.ndim:  # The next rows to copy are in another plane, not further down the list.
             job.known = job.count
         # Memory moves whole lines, however little of them a cell uses.
-        cell_step = min(<size_t>abs(job.rows.source_cell_stride), <size_t>LINE)
-        row_bytes = max(job.rows.cells * max(job.rows.cell_bytes, cell_step), <size_t>LINE)
+        cell_step = min(<size_t>abs(job.rows.source_cell_stride), <size_t>CACHE_LINE)
+        row_bytes = max(job.rows.cells * max(job.rows.cell_bytes, cell_step), <size_t>CACHE_LINE)
         if job.ndim == 0 and job.total * row_bytes <= CHUNK_BYTES:
             job.loops.gather(&job.rows, job.target, job.source, indices, job.count, job.known)
             return
         job.pieces = ceil_div(job.rows.cell_bytes, PIECE_BYTES)
-        job.piece_bytes = round_up(ceil_div(job.rows.cell_bytes, job.pieces), LINE)
+        job.piece_bytes = round_up(ceil_div(job.rows.cell_bytes, job.pieces), CACHE_LINE)
         job.chunk_size = ceil_div(CHUNK_BYTES, row_bytes)
         state = release_gil(2 * job.total * row_bytes)
         parallel(
@@ -227,9 +223,21 @@ cdef ndarray checked_indices(ndarray indices, Py_ssize_t rows):
     return packed
 
 
-def take(array, indices, axis, out):
+@cython.annotation_typing(False)
+def take(X: Any, indices: ArrayLike, *, axis: int = 0, out: Array | None = None) -> Any:
+    """The rows of X at `indices`, as `np.take` gives them, in X's memory order.
+
+    X is read where it lies, whatever its strides and dtype, and may be a SciPy sparse matrix.
+
+    Raises:
+        IndexError: An index is out of range. Nothing has been written to `out`.
+
+    >>> fastdl.take([[1, 2, 3], [4, 5, 6]], [-1, 0], axis=1)
+    array([[3, 1],
+           [6, 4]])
+    """
     cdef ndarray given = any_array(indices, "indices"), target = None
-    cdef Source source = Source(array, axis, "X")
+    cdef Source source = Source(X, axis, "X")
     cdef ndarray packed = checked_indices(given, source.rows)
     cdef Py_ssize_t count = packed.shape[0]
     if not cnp.PyArray_Check(source.array) and (out is not None or given.ndim != 1):

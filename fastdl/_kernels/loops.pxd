@@ -2,18 +2,22 @@
 from libc.stdint cimport int64_t, uint64_t
 
 
+cdef extern from "cpu.h":
+    enum:
+        CACHE_LINE
+
 cdef extern from "loops.h" nogil:
     enum:
         FDL_FLOAT32, FDL_FLOAT64
 
     enum:
-        FDL_SGD, FDL_RMSPROP, FDL_ADAM, FDL_AVERAGE, FDL_FORMULAS
+        FDL_SGD, FDL_RMSPROP, FDL_ADAM, FDL_AVERAGE
 
     enum:
         FDL_PARAM, FDL_GRAD, FDL_STATE, FDL_OPERANDS
 
     ctypedef struct fdl_scalars:
-        double grad_scale, decay, shrink, keep1, take1, keep2, take2
+        double grad_scale, weight_decay, shrink, keep1, take1, keep2, take2
         double nesterov_velocity, nesterov_grad, eps_inside, root_scale, eps, rate
 
     ctypedef struct fdl_norm:
@@ -24,6 +28,7 @@ cdef extern from "loops.h" nogil:
     ctypedef struct fdl_optim_loops:
         fdl_update_loop* update
         fdl_norm (*norm)(const char*, size_t) noexcept nogil
+        int vector_bytes
 
     enum:
         FDL_TILE_BYTES
@@ -120,12 +125,22 @@ cdef extern from "loops.h" nogil:
         void (*backward)(const fdl_activation*, size_t, size_t) noexcept nogil
         double (*loss)(const fdl_loss*, size_t, size_t) noexcept nogil
 
+    ctypedef struct fdl_draw:
+        char* values
+        uint64_t state
+        double deviation
+        bint normal
+
+    ctypedef struct fdl_draw_loops:
+        void (*fill)(const fdl_draw*, size_t, size_t) noexcept nogil
+
     ctypedef struct fdl_isa:
         const char* name
         const fdl_optim_loops** optim
         const fdl_batchnorm_loops** batchnorm
         const fdl_feature_loops** features
         const fdl_dense_loops** dense
+        const fdl_draw_loops** draw
         const fdl_tile_loops** tile
         const fdl_gather_loops* gather
 

@@ -1,4 +1,4 @@
-from .loops cimport fdl_isa
+from .loops cimport FDL_FLOAT32, fdl_isa
 from .partition cimport Plan
 
 
@@ -38,3 +38,8 @@ cdef struct Job:
 
 
 cdef int normalize(Job* job) except -1
+
+
+cdef inline double value_at(Vector vector, Py_ssize_t index) noexcept:
+    cdef char* address = vector.data + index * vector.stride
+    return (<float*>address)[0] if vector.precision == FDL_FLOAT32 else (<double*>address)[0]

@@ -5,6 +5,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from .loops cimport (
+    CACHE_LINE,
     FDL_COEFFICIENTS,
     FDL_FLOAT64,
     FDL_SUM_AGAIN,
@@ -35,7 +36,6 @@ cdef extern from * nogil:
 
 
 cdef enum:
-    LINE = 64
     # A zoom and two better pivots are the most that finite data needs.
     MAX_ATTEMPTS = 4
 
@@ -134,8 +134,8 @@ cdef void write_vector(const Group* group, Vector vector, double* values) noexce
 cdef inline char* carve(char** memory, size_t size) noexcept nogil:
     """Takes `size` bytes, followed by a line of zeros for vector loads to run into."""
     cdef char* start = memory[0]
-    memset(start + size, 0, LINE)
-    memory[0] += round_up(size, LINE) + LINE
+    memset(start + size, 0, CACHE_LINE)
+    memory[0] += round_up(size, CACHE_LINE) + CACHE_LINE
     return start
 
 
@@ -148,10 +148,10 @@ cdef void* furnish(Group* group) noexcept nogil:
     cdef size_t doubles = (TABLE_ROWS + 2 * job.plan.parts) * features
     cdef void* block = malloc(
         doubles * sizeof(double)
-        + FDL_COEFFICIENTS * ((features + columns) * itemsize + 4 * LINE)
-        + LINE
+        + FDL_COEFFICIENTS * ((features + columns) * itemsize + 4 * CACHE_LINE)
+        + CACHE_LINE
     )
-    cdef char* memory = <char*>round_up(<size_t>block, LINE)
+    cdef char* memory = <char*>round_up(<size_t>block, CACHE_LINE)
     cdef double* table[<int>TABLE_ROWS]
     cdef int k
     if not block:

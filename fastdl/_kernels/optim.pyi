@@ -1,10 +1,9 @@
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 from numpy.typing import ArrayLike
 
+from fastdl._kernels.model import Model
 from fastdl._kernels.rules import Rule
-from fastdl._kernels.tree import Tree
 from fastdl._types import Array, Nested, Rate
 
 def update_one(
@@ -16,22 +15,6 @@ def update_one(
     lr: float,
     weight_decay: float,
 ) -> None: ...
-def sum_of_squares(arrays: Sequence[Array]) -> float: ...
-
-class Model:
-    @property
-    def _tree(self) -> Tree: ...
-    @property
-    def _models(self) -> tuple[Array, ...]: ...
-    def _bind(self, params: Nested, root: str, input_root: str) -> None: ...
-    def _current(self) -> list[Array]: ...
-    def _exclusively(self) -> AbstractContextManager[None]: ...
-
-class Averager(Model):
-    def __init__(self, averages: Nested, residuals: tuple[Array, ...]) -> None: ...
-    @property
-    def residuals(self) -> tuple[Array, ...]: ...
-    def move(self, values: Nested, share: float) -> None: ...
 
 class Stepper(Model):
     lr: Rate
@@ -42,7 +25,7 @@ class Stepper(Model):
         decays: Sequence[float],
         max_grad_norm: float | None,
         steps: int,
-        skips: Sequence[int],
+        skipped: Sequence[int],
     ) -> None: ...
     @property
     def _skipped(self) -> list[int]: ...

@@ -1,15 +1,13 @@
 """An optimizer's step: check everything, read the gradients once, then update in one pass."""
 
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyObject
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport INFINITY, isfinite, sqrt
-from libc.string cimport memset
 from numpy cimport ndarray
 
-from .arrays cimport as_floats, check_dtype, check_shape, precision_of, writable_floats
+from .arrays cimport check_shape, precision_of, writable_floats
 from .elementwise cimport (
     Measure,
     Tensor,
@@ -20,20 +18,17 @@ from .elementwise cimport (
     readable_floats,
     update,
 )
-from .loops cimport FDL_AVERAGE, FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
-from .overlap cimport WrittenSet, check_apart, same_view
+from .loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
+from .model cimport Model
+from .overlap cimport check_apart, same_view
 from .rules cimport Rule
-from .scalars cimport integer, non_negative, positive
-from .tree cimport Tree
+from .scalars cimport integer, non_negative, positive, rate
 
 import sys
-from contextlib import contextmanager
 
 import numpy as np
 
 cnp.import_array()
-
-cdef object NoneType = type(None)
 
 
 cdef inline bint squares_fit(Measure found, double clip) noexcept:
@@ -41,14 +36,14 @@ cdef inline bint squares_fit(Measure found, double clip) noexcept:
 
 
 cdef double screen(
-    Tensor* tensors, size_t count, tuple names, bint check_finite, double max_norm
+    Tensor* tensors, size_t count, tuple names, bint check_finite, double max_grad_norm
 ) except? -1:
     """Returns the gradients' norm, with the clipping factor folded into the tensors' scalars."""
     cdef Measure found = measure(tensors, count), own
     cdef double norm = found.peak * sqrt(found.squares), clip = 1
     cdef size_t k
-    if max_norm < INFINITY and not norm <= max_norm:
-        clip = max_norm / found.peak / sqrt(found.squares)  # The norm itself may have overflowed.
+    if max_grad_norm < INFINITY and not norm <= max_grad_norm:
+        clip = max_grad_norm / found.peak / sqrt(found.squares)  # The norm may have overflowed.
         for k in range(count):
             tensors[k].scalars.grad_scale *= clip
     if not check_finite or squares_fit(found, clip):
@@ -107,150 +102,6 @@ def update_one(Rule rule not None, param, grad, tuple state not None, step, lr, 
         forget(&tensor, 1)
 
 
-def sum_of_squares(arrays):
-    cdef PyObject* operands[<int>FDL_OPERANDS]
-    cdef Tensor tensor
-    cdef Measure found
-    cdef double total = 0
-    memset(operands, 0, sizeof(operands))
-    for value in arrays:
-        array = as_floats(value, "an array")
-        operands[<int>FDL_PARAM] = operands[<int>FDL_GRAD] = <PyObject*>array
-        describe(&tensor, operands)
-        found = measure(&tensor, 1)
-        forget(&tensor, 1)
-        total += found.peak * found.peak * found.squares
-    return total
-
-
-cdef class Model:
-    """Nested arrays to update, and room for one job over them all."""
-
-    cdef readonly Tree _tree
-    cdef object _params
-    cdef tuple _names, _input_names
-    cdef str _input_root
-    cdef readonly tuple _models  # Shaped and typed as the parameters, with no memory of their own.
-    cdef list _arrays, _inputs  # Filled only during a call.
-    cdef WrittenSet _written
-    cdef Tensor* _tensors
-    cdef Py_ssize_t _count
-    cdef bint _busy
-
-    def __dealloc__(self):
-        PyMem_Free(self._tensors)
-
-    def _bind(self, params, str root, str input_root):
-        if self._tree is not None:
-            raise RuntimeError(f"this {type(self).__name__} is already initialized")
-        cdef Tree tree = Tree(params)
-        self._names, self._input_names = tree.names(root), tree.names(input_root)
-        arrays = [writable_floats(a, n) for a, n in zip(tree.flatten(params, root), self._names)]
-        if not arrays:
-            raise ValueError(f"{root} holds no arrays")
-        self._models = tuple([np.broadcast_to(a.dtype.type(0), a.shape) for a in arrays])
-        self._written = WrittenSet(arrays, self._names)
-        self._written.check_own()
-        self._tensors = <Tensor*>PyMem_Calloc(len(arrays), sizeof(Tensor))
-        if not self._tensors:
-            raise MemoryError
-        self._arrays, self._inputs, self._count = arrays, [None] * len(arrays), len(arrays)
-        self._params, self._input_root, self._tree = params, input_root, tree
-
-    def _current(self):
-        """The arrays that the containers hold now, checked."""
-        arrays = self._tree.flatten(self._params, "params")
-        return [self._checked(arrays[k], k) for k in range(self._count)]
-
-    cdef ndarray _checked(self, object value, Py_ssize_t k):
-        cdef str name = <str>self._names[k]
-        cdef ndarray param = writable_floats(value, name)
-        check_shape(param, name, <ndarray>self._models[k], "the array that it replaced")
-        check_dtype(param, name, <ndarray>self._models[k], "the array that it replaced")
-        return param
-
-    @contextmanager
-    def _exclusively(self):
-        self._acquire()
-        try:
-            yield
-        finally:
-            self._release()
-
-    cdef int _acquire(self) except -1:
-        # The GIL makes this atomic. A lock would hide a race whose order decides the result.
-        if self._tree is None:
-            raise RuntimeError(f"this {type(self).__name__} is not initialized")
-        if self._busy:
-            raise RuntimeError(f"this {type(self).__name__} is in use by another call")
-        self._busy = True
-        return 0
-
-    cdef void _release(self) noexcept:
-        cdef Py_ssize_t k
-        forget(self._tensors, self._count)
-        for k in range(self._count):
-            self._arrays[k] = self._inputs[k] = None
-        self._busy = False
-
-    cdef int _describe(self, object inputs, tuple state) except -1:
-        """Checks the parameters that the containers hold now, and pairs them with `inputs`."""
-        cdef PyObject* arrays[<int>FDL_OPERANDS]
-        cdef ndarray param
-        cdef Py_ssize_t k
-        cdef int slot
-        cdef str name
-        self._tree.collect(self._params, self._arrays, "params", ())
-        self._tree.collect(inputs, self._inputs, self._input_root, NoneType)
-        for k in range(self._count):  # Converting can run any code, so it precedes the checks.
-            if self._inputs[k] is not None:
-                self._inputs[k] = readable_floats(
-                    self._inputs[k], <str>self._input_names[k], <ndarray>self._models[k]
-                )
-        for k in range(self._count):
-            name, param = <str>self._names[k], self._checked(self._arrays[k], k)
-            self._tensors[k].size = 0
-            if self._inputs[k] is None:
-                continue
-            check_shape(<ndarray>self._inputs[k], <str>self._input_names[k], param, name)
-            arrays[<int>FDL_PARAM] = <PyObject*>param
-            arrays[<int>FDL_GRAD] = <PyObject*>self._inputs[k]
-            for slot in range(FDL_OPERANDS - FDL_STATE):
-                arrays[FDL_STATE + slot] = NULL
-                if state[slot] is not None:
-                    arrays[FDL_STATE + slot] = <PyObject*>(<tuple>state[slot])[k]
-            describe(&self._tensors[k], arrays)
-        self._written.check_own()
-        for k in range(self._count):
-            if self._inputs[k] is not None:
-                self._written.check_read(<ndarray>self._inputs[k], <str>self._input_names[k], k)
-        return 0
-
-
-cdef class Averager(Model):
-    """The compiled half of `fastdl.EMA`."""
-
-    cdef readonly tuple residuals
-
-    def __init__(self, averages, tuple residuals not None):
-        self._bind(averages, "the average", "values")
-        self.residuals = residuals
-
-    def move(self, values, double share):
-        """Moves each average that share of the way to its value."""
-        cdef Py_ssize_t k
-        self._acquire()
-        try:
-            self._describe(values, (self.residuals, None, None))
-            for k in range(self._count):
-                if self._inputs[k] is None:
-                    raise TypeError(f"{self._input_names[k]} must hold real numbers, not None")
-                self._tensors[k].scalars.rate, self._tensors[k].scalars.keep1 = share, 1 - share
-            update(self._tensors, self._count, FDL_AVERAGE)
-        finally:
-            self._release()
-
-
 cdef class Stepper(Model):
     """The compiled half of an optimizer. A Python frame would cost more than a small step."""
 
@@ -258,24 +109,24 @@ cdef class Stepper(Model):
     cdef tuple _state
     cdef object _lr, _grad_norm
     cdef double _max_grad_norm, _l2
-    cdef ndarray _decays, _skips
+    cdef ndarray _decays, _skip_counts
     cdef Py_ssize_t _steps, _l2_count
 
-    def _configure(self, Rule rule not None, tuple state, decays, max_grad_norm, steps, skips):
+    def _configure(self, Rule rule not None, tuple state, decays, max_grad_norm, steps, skipped):
         """Takes new settings and counts, all or none. `state` has a tuple or None per slot."""
-        cdef double max_norm = INFINITY
+        cdef double limit = INFINITY
         if max_grad_norm is not None:
-            max_norm = positive(max_grad_norm, "max_grad_norm")
+            limit = positive(max_grad_norm, "max_grad_norm")
         for shape, name in zip(self._models, self._names):
             rule.check_eps(precision_of(shape), name)
         self._decays = np.array(decays, np.float64).reshape(self._count)
-        self._skips = np.array(skips, np.intp).reshape(self._count)
-        self._rule, self._state, self._max_grad_norm, self._steps = rule, state, max_norm, steps
+        self._skip_counts = np.array(skipped, np.intp).reshape(self._count)
+        self._rule, self._state, self._max_grad_norm, self._steps = rule, state, limit, steps
 
     @property
     def _skipped(self):
         """Per parameter, the steps for which it had no gradient."""
-        return self._skips.tolist()
+        return self._skip_counts.tolist()
 
     @property
     def params(self):
@@ -299,7 +150,7 @@ cdef class Stepper(Model):
 
     @lr.setter
     def lr(self, lr):
-        self._lr = lr if callable(lr) else non_negative(lr, "lr")
+        self._lr = rate(lr, "lr")
 
     @property
     def current_lr(self):
@@ -334,17 +185,17 @@ cdef class Stepper(Model):
             raise OverflowError(f"the step count has reached its limit of {sys.maxsize}")
         cdef double lr = self._next_lr()
         cdef double* decays = <double*>self._decays.data
-        cdef Py_ssize_t* skips = <Py_ssize_t*>self._skips.data
+        cdef Py_ssize_t* skipped = <Py_ssize_t*>self._skip_counts.data
         cdef Tensor* tensors = self._tensors
         cdef Py_ssize_t k
         self._describe(grads, self._state)
         for k in range(self._count):
-            if k and skips[k] == skips[k - 1] and decays[k] == decays[k - 1]:
+            if k and skipped[k] == skipped[k - 1] and decays[k] == decays[k - 1]:
                 tensors[k].scalars = tensors[k - 1].scalars
             else:
-                tensors[k].scalars = self._rule.scalars(lr, decays[k], self._steps + 1 - skips[k])
+                tensors[k].scalars = self._rule.scalars(lr, decays[k], self._steps + 1 - skipped[k])
         for k in range(self._l2_count):
-            tensors[k].scalars.decay += self._l2
+            tensors[k].scalars.weight_decay += self._l2
         if self._rule.check_finite or self._max_grad_norm < INFINITY:
             self._grad_norm = screen(
                 tensors, self._count, self._names, self._rule.check_finite, self._max_grad_norm
@@ -354,5 +205,5 @@ cdef class Stepper(Model):
         update(tensors, self._count, self._rule.formula)
         self._steps += 1
         for k in range(self._count):
-            skips[k] += self._inputs[k] is None
+            skipped[k] += self._inputs[k] is None
         return 0

@@ -9,8 +9,11 @@ from cpython.ref cimport Py_INCREF
 from libc.string cimport memcpy, memmove, memset, strcpy
 
 from .arrays cimport MAX_DIMS
+from .loops cimport CACHE_LINE
 
 cnp.import_array()
+
+ALIGNMENT = CACHE_LINE
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -34,7 +37,6 @@ cdef extern from "numpy/arrayobject.h":
 
 
 cdef enum:
-    ALIGNMENT = 64
     # Below this, a kernel is too short to repay switching allocators for its output.
     HOOKED_BYTES = 32 << 10
     MAX_BLOCKS = 64
@@ -69,7 +71,7 @@ cdef void* withdraw(size_t index) noexcept:
 
 cdef void give_back(void* data) noexcept:
     cdef Header* header = header_of(data)
-    system.free(system.ctx, header.start, header.capacity + ALIGNMENT + sizeof(Header))
+    system.free(system.ctx, header.start, header.capacity + CACHE_LINE + sizeof(Header))
 
 
 cdef void shrink_to(size_t blocks, size_t size) noexcept:
@@ -83,13 +85,13 @@ cdef void* allocate(void* context, size_t size) noexcept:
     for index in reversed(range(cached_count)):  # The newest is likeliest to be in a CPU cache.
         if size <= header_of(cached[index]).capacity <= size + size // 8:
             return withdraw(index)
-    start = <size_t>system.malloc(system.ctx, size + ALIGNMENT + sizeof(Header))
+    start = <size_t>system.malloc(system.ctx, size + CACHE_LINE + sizeof(Header))
     if not start and cached_count:
         shrink_to(0, 0)
         return allocate(context, size)
     if not start:
         return NULL
-    data = <void*>((start + sizeof(Header) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT)
+    data = <void*>((start + sizeof(Header) + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE)
     header_of(data)[0] = Header(<void*>start, size)
     return data
 
@@ -155,10 +157,10 @@ def empty(cnp.npy_intp rows, cnp.npy_intp columns, cnp.dtype dtype not None, bin
     return new_output(2, shape, axes, dtype)
 
 
-def set_limit(size_t size):
+def set_limit(size_t max_bytes):
     global byte_limit
-    byte_limit = size
-    shrink_to(MAX_BLOCKS, size)
+    byte_limit = max_bytes
+    shrink_to(MAX_BLOCKS, max_bytes)
 
 
 def clear():

@@ -20,12 +20,14 @@ import numpy as np
 cnp.import_array()
 
 
+cdef extern from "splitmix.h" nogil:
+    const uint64_t GOLDEN "FDL_GOLDEN"
+    uint64_t mix "fdl_mix"(uint64_t word)
+
 cdef extern from * nogil:
     """
-    #define GOLDEN UINT64_C(0x9E3779B97F4A7C15)
     #define prefetch_to_write(address) __builtin_prefetch(address, 1)
     """
-    const uint64_t GOLDEN
     ctypedef unsigned long long uint128 "unsigned __int128"
     void prefetch_to_write(const void* address)
 
@@ -34,12 +36,6 @@ cdef enum:
     PAIRED_BELOW = 1 << 30
     # Draws run this far ahead of their swaps, which is enough to hide a trip to memory.
     AHEAD = 64
-
-
-cdef inline uint64_t mix(uint64_t word) noexcept nogil:
-    word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9ULL
-    word = (word ^ (word >> 27)) * 0x94D049BB133111EBULL
-    return word ^ (word >> 31)
 
 
 cdef inline void draw_two(

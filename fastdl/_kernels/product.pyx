@@ -49,6 +49,8 @@ cdef enum:
     DOT_DEPTH = 64  # Shorter ones do not repay summing their lanes.
     # Packing b is repaid by more rows than this, and twice as many where it also transposes.
     FEW_ROWS = 64
+    # Packing a is repaid by more columns than this.
+    FEW_COLUMNS = 32
 
 cdef PyUFuncGenericFunction loops[2]
 for precision, signature in enumerate(["ff->f", "dd->d"]):
@@ -124,11 +126,15 @@ cdef Extent choose_block(const Job* job, npy_intp itemsize) noexcept:
     if job.b.column_stride == itemsize:
         columns, tile = TILE_BYTES // itemsize, TILE_ROWS
         columns *= 2 if 2 * columns * depth_bytes <= PANEL_BYTES else 1
-        suits = columns * depth_bytes <= PANEL_BYTES or rows <= FEW_ROWS
+        suits, most = columns * depth_bytes <= PANEL_BYTES or rows <= FEW_ROWS, SMALL_WORK
     else:
         columns, tile = DOT_COLUMNS, GRAIN
-        suits = job.depth >= DOT_DEPTH and rows <= 2 * FEW_ROWS and rows * depth_bytes <= BAND_BYTES
-    most = SMALL_WORK // (columns * job.depth) // tile * tile
+        suits = job.depth >= DOT_DEPTH and (
+            (rows <= 2 * FEW_ROWS and rows * depth_bytes <= BAND_BYTES)
+            or job.strip.columns <= FEW_COLUMNS
+        )
+        most = SMALL_OUTPUTS // DOT_COLUMNS
+    most = min(most, SMALL_WORK // (columns * job.depth)) // tile * tile
     if not suits or not most:
         return job.strip
     return Extent(even_share(rows, ceil_div(rows, most), tile), columns)
@@ -162,7 +168,7 @@ def multiply(
     job.loop, job.depth = loops[precision_of(out)], a.shape[1]
     job.whole = Extent(out.shape[transposed], out.shape[not transposed])
     largest = max(cnp.PyArray_NBYTES(a), cnp.PyArray_NBYTES(b), cnp.PyArray_NBYTES(out))
-    work = max(cnp.PyArray_SIZE(out) * job.depth, largest * (STRIP_WORK // STRIP_BYTES))
+    work = max(<size_t>cnp.PyArray_SIZE(out) * job.depth, largest * (STRIP_WORK // STRIP_BYTES))
     job.strip = choose_strip(&job, max(min(strips, work // STRIP_WORK), <size_t>1), by_rows)
     job.block = job.strip
     if in_blocks and job.depth and (work > SMALL_WORK or cnp.PyArray_SIZE(out) > SMALL_OUTPUTS):

@@ -4,7 +4,7 @@ from libc.float cimport DBL_MIN, FLT_MIN
 from libc.math cimport pow, sqrt
 
 from .loops cimport FDL_ADAM, FDL_FLOAT32, FDL_RMSPROP, FDL_SGD
-from .scalars cimport flag, fraction, non_negative, positive
+from .scalars cimport flag, fraction, non_negative, positive, proportion
 
 
 cdef class Rule:
@@ -31,7 +31,7 @@ cdef class Rule:
     cdef fdl_scalars scalars(self, double lr, double weight_decay, Py_ssize_t step) noexcept:
         cdef fdl_scalars scalars = fdl_scalars(
             grad_scale=-1 if self.maximize else 1,
-            decay=0 if self.decoupled_decay else weight_decay,
+            weight_decay=0 if self.decoupled_decay else weight_decay,
             shrink=1 - lr * weight_decay if self.decoupled_decay else 1,
             keep1=0, take1=1, keep2=0, take2=1, nesterov_velocity=0, nesterov_grad=0,
             eps_inside=0, root_scale=1, eps=self.eps, rate=lr,
@@ -53,9 +53,7 @@ cdef class SgdRule(Rule):
         self.share(decoupled_decay, maximize, check_finite)
         self.formula = FDL_SGD
         self.momentum = non_negative(momentum, "momentum")
-        self.dampening = non_negative(dampening, "dampening")
-        if self.dampening > 1:
-            raise ValueError(f"dampening must be at most 1, not {dampening}")
+        self.dampening = proportion(dampening, "dampening")
         self.nesterov = flag(nesterov, "nesterov")
         self.lr_in_velocity = flag(lr_in_velocity, "lr_in_velocity")
         self.state_names = ("velocity", None, None) if self.momentum else (None, None, None)

@@ -86,6 +86,10 @@ def get_isa():
     return chosen.name.decode()
 
 
+def vector_bytes():
+    return chosen.optim[0].vector_bytes
+
+
 def set_isa(name):
     global chosen
     chosen = fdl_supported_isa(supported_isas().index(name))

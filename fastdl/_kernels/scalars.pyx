@@ -49,6 +49,18 @@ cpdef double fraction(object value, str name) except? -1:
     return number
 
 
+cpdef double proportion(object value, str name) except? -1:
+    cdef double number = non_negative(value, name)
+    if number > 1:
+        raise ValueError(f"{name} must be at most 1, not {value}")
+    return number
+
+
+cpdef object rate(object value, str name):
+    """A number from 0, or a schedule of them."""
+    return value if callable(value) else non_negative(value, name)
+
+
 cpdef Py_ssize_t integer(object value, str name, Py_ssize_t least) except? -1:
     cdef Py_ssize_t number
     try:
@@ -71,3 +83,13 @@ cpdef bint flag(object value, str name) except -1:
     if isinstance(value, (np.bool_, np.integer, int)) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def size_or_schedule(value, str name):
+    return value if callable(value) else integer(value, name, 1)
+
+
+def size_in(batch_size, epoch):
+    if callable(batch_size):
+        return integer(batch_size(epoch), f"batch_size({epoch})", 1)
+    return batch_size

@@ -160,7 +160,7 @@ def step_all(
     a list or None. `steps` has each parameter's step from 1 or, if `counted`, a tensor that counts
     its steps so far, which is advanced.
     """
-    cdef size_t count = len(steps)
+    cdef Py_ssize_t count = len(steps)
     cdef Job job
     for tensors, name in zip(operands, ("param", "grad", *rule.state_names), strict=True):
         if (tensors is None) != (name is None) or (name and len(<list?>tensors) != count):

@@ -13,6 +13,6 @@ cdef struct Tiling:
 
 
 cdef bint plan_tiles(Tiling* tiling, PyObject** arrays) noexcept
-cdef fdl_tile locate_tile(
-    const Tiling* tiling, size_t index, int operand, char* data
+cdef void locate_tiles(
+    const Tiling* tiling, size_t index, const char** data, fdl_tile* tiles
 ) noexcept nogil

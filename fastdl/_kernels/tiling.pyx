@@ -4,7 +4,7 @@ cimport numpy as cnp
 from numpy cimport ndarray
 
 from .arrays cimport memory_order
-from .loops cimport FDL_GRAD, FDL_PARAM, FDL_TILE_BYTES, ceil_div
+from .loops cimport FDL_GRAD, FDL_PARAM, FDL_TILE_BYTES, advance, ceil_div
 
 cnp.import_array()
 
@@ -83,23 +83,29 @@ cdef bint plan_tiles(Tiling* tiling, PyObject** arrays) noexcept:
     return tiling.shape[1] > 1
 
 
-cdef fdl_tile locate_tile(
-    const Tiling* tiling, size_t index, int operand, char* data
+cdef void locate_tiles(
+    const Tiling* tiling, size_t index, const char** data, fdl_tile* tiles
 ) noexcept nogil:
-    cdef const Py_ssize_t* strides = tiling.strides[operand]
+    """Finds tile `index` in each operand. An absent one stays NULL."""
     cdef size_t across = ceil_div(tiling.shape[0], tiling.columns)
     cdef size_t down = ceil_div(tiling.shape[1], tiling.rows)
     cdef size_t column = index % across * tiling.columns, row = index // across % down * tiling.rows
-    cdef int axis
-    data += <Py_ssize_t>column * strides[0] + <Py_ssize_t>row * strides[1]
+    cdef const Py_ssize_t* strides
+    cdef Py_ssize_t position
+    cdef int axis, operand
+    for operand in range(FDL_OPERANDS):
+        strides = tiling.strides[operand]
+        tiles[operand] = fdl_tile(
+            advance(data[operand], <Py_ssize_t>column * strides[0] + <Py_ssize_t>row * strides[1]),
+            strides[1],
+            strides[0],
+            min(tiling.rows, tiling.shape[1] - row),
+            min(tiling.columns, tiling.shape[0] - column),
+        )
     index //= across * down
     for axis in range(2, tiling.ndim):
-        data += <Py_ssize_t>(index % tiling.shape[axis]) * strides[axis]
-        index //= tiling.shape[axis]
-    return fdl_tile(
-        data,
-        strides[1],
-        strides[0],
-        min(tiling.rows, tiling.shape[1] - row),
-        min(tiling.columns, tiling.shape[0] - column),
-    )
+        position, index = index % tiling.shape[axis], index // tiling.shape[axis]
+        for operand in range(FDL_OPERANDS):
+            tiles[operand].data = advance(
+                tiles[operand].data, position * tiling.strides[operand][axis]
+            )

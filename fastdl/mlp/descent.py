@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from fastdl._buffers import zeros_beside
-from fastdl._kernels.optim import sum_of_squares
+from fastdl._kernels.elementwise import sum_of_squares
 from fastdl._types import Array
 from fastdl.mlp.blas import Cuts
 from fastdl.mlp.inputs import Examples, Scaling

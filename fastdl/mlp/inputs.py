@@ -7,7 +7,7 @@ import numpy as np
 
 from fastdl._kernels import batchnorm, gather
 from fastdl._kernels.arrays import real_array
-from fastdl._kernels.optim import sum_of_squares
+from fastdl._kernels.elementwise import sum_of_squares
 from fastdl._kernels.outputs import empty
 from fastdl._types import Array
 

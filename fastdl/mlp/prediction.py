@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastdl._kernels import batchnorm, dense
-from fastdl._kernels.optim import sum_of_squares
+from fastdl._kernels.elementwise import sum_of_squares
 from fastdl._kernels.outputs import empty
 from fastdl._kernels.product import multiply
 from fastdl._types import Array
+from fastdl.folding import fold_arrays
 from fastdl.mlp.blas import Cuts, own_threads
 from fastdl.mlp.inputs import Examples, Matrix, Scaling, loader
 from fastdl.mlp.network import EPS, Dense, Network, Normalization
@@ -26,15 +27,12 @@ def folded(network: Network) -> Network:
     for layer in network.layers():
         if not isinstance(layer, Normalization):
             continue
-        gamma, beta, mean, var = _normalization(network, layer)
-        zeros, before = np.zeros_like(mean), network.batchnorm == "before"
-        shift = batchnorm.inference(zeros[None], gamma, beta, mean, var, 1, EPS, False, None)[0]
-        depth = layer.depth if before else layer.depth + 1
+        # Before the activation it scales the last product's outputs; after it, the next's inputs.
+        before = network.batchnorm == "before"
+        depth, arrays = layer.depth + (not before), _normalization(network, layer)
+        scaled, shift = fold_arrays(weights[depth], None, int(before), *arrays, EPS)
         biases[depth] = shift if before else biases[depth] + shift @ weights[depth]
-        axis = 1 if before else 0
-        weights[depth] = batchnorm.inference(
-            weights[depth], gamma, None, zeros, var, axis, EPS, False, None
-        )
+        weights[depth] = scaled
     return network._replace(params={"weights": weights, "biases": biases}, batchnorm=None)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from fastdl import init, schedules
 from fastdl._kernels.arrays import float_dtype
 from fastdl._kernels.permute import resolve_seed
-from fastdl._kernels.scalars import flag, fraction, integer, non_negative
+from fastdl._kernels.scalars import flag, fraction, integer, non_negative, rate, size_or_schedule
+from fastdl._layer import optional
 from fastdl._types import Array, State
 from fastdl.mlp.network import ACTIVATIONS, LOSSES, placement
 from fastdl.optim import SGD, Adam, AdamW, Momentum, Optimizer, RMSprop
@@ -53,10 +54,8 @@ FIXED: dict[str, Callable[[Any, str], Any]] = {
 ADJUSTABLE: dict[str, Callable[[Any, str], Any]] = {
     "dropout": fraction,
     "l2": non_negative,
-    "lr": lambda value, name: value if callable(value) else non_negative(value, name),
-    "batch_size": lambda size, name: (
-        size if size is None or callable(size) else integer(size, name, 1)
-    ),
+    "lr": rate,
+    "batch_size": optional(size_or_schedule),
 }
 
 

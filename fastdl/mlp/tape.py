@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from fastdl._kernels import batchnorm, dense, gather
+from fastdl._kernels import batchnorm, dense, gather, running
 from fastdl._kernels.outputs import empty
 from fastdl._kernels.permute import first_state
 from fastdl._kernels.product import multiply
@@ -63,11 +63,11 @@ class Tape:
         now, weight = self._now, float(len(indices))
         now.indices, now.step = indices, step
         if self._sample_weight is not None:
-            gather.take(self._examples.sample_weight, indices, 0, self._sample_weight)
+            gather.take(self._examples.sample_weight, indices, out=self._sample_weight)
             weight = float(self._sample_weight.sum())
             if not weight:
                 return 0.0, 0.0
-        gather.take(self._examples.targets, indices, 0, self._targets)
+        gather.take(self._examples.targets, indices, out=self._targets)
         for call in self._forward:
             call()
         loss = dense.loss_and_gradient(
@@ -81,7 +81,7 @@ class Tape:
         X, now = self._examples.X, self._now
         if isinstance(X, np.ndarray):
             raw, x, convert = loader(X, rows, self._dtype, scaling)
-            self._forward += [lambda: gather.take(X, now.indices, 0, raw), convert]
+            self._forward += [lambda: gather.take(X, now.indices, out=raw), convert]
             return self._bind_dense(Dense(0), x, None)
         W, dW = self._network.params["weights"][0], self._grads["weights"][0]
         z, dz = self._product_buffers(Dense(0))
@@ -133,7 +133,7 @@ class Tape:
             _, saved[0] = batchnorm.forward(
                 x, gamma, beta, 1, EPS, layer.relu, None, None, y, False, table
             )
-            batchnorm.accumulate(saved[0], mean, var, decay, 1 - decay, True)
+            running.accumulate(saved[0], mean, var, decay, 1 - decay, True)
 
         self._forward.append(forward)
         self._backward.append(lambda: batchnorm.backward(dx, saved[0], dx, dgamma, dbeta))

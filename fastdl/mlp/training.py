@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastdl._kernels.permute import permutation
-from fastdl._kernels.scalars import integer
+from fastdl._kernels.scalars import size_in
 from fastdl._types import State
 from fastdl.mlp.blas import own_threads
 from fastdl.mlp.descent import Descent
@@ -84,9 +84,7 @@ class Fit:
                     best.restore()
 
     def _size_in(self, epoch: int) -> int:
-        size = self._net.batch_size
-        size = integer(size(epoch), f"batch_size({epoch})", 1) if callable(size) else size
-        return min(size or self._rows, self._rows)
+        return min(size_in(self._net.batch_size or self._rows, epoch), self._rows)
 
     def _validate(self) -> tuple[float, float]:
         if self._validation is None:

@@ -150,3 +150,12 @@ def adam_update(
     else:
         root = root * _rounded(1 / root_correction, param)
     _descend(param, rate, m / (root + _rounded(eps, param)), lr * weight_decay * decoupled_decay)
+
+
+def average_update(average: Array, value: Array, residual: Array | None, take: float) -> None:
+    """average ← (1 - take)·average + take·value. A residual keeps what rounding drops."""
+    kept = np.zeros_like(average) if residual is None else residual
+    move = kept + average.dtype.type(take) * (value - average - kept)
+    mean = average + move
+    kept[...] = move - (mean - average)
+    average[...] = mean if take < 1 else value

@@ -12,6 +12,7 @@ import numpy as np
 import scipy.optimize
 from sklearn.exceptions import ConvergenceWarning
 
+from fastdl._state import copy_into
 from fastdl._types import Array
 from fastdl.mlp.blas import Cuts, own_threads
 from fastdl.mlp.descent import Descent
@@ -106,8 +107,7 @@ class StochasticRun:
         except KeyboardInterrupt:
             warnings.warn("Training interrupted by user.", stacklevel=4)
         for name, group in (self._best or {}).items():
-            for array, best in zip(self._arrays[name], group, strict=True):
-                array[...] = best
+            copy_into(self._arrays[name], group, [name] * len(group))
         self._descent.check_weights(self._optimizer.steps)
 
     def _epoch(

@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from fastdl._kernels import batchnorm as kernels
+from fastdl._kernels.running import accumulate
 from fastdl.torch.bridge import array_of, has_memory, is_plain, is_traced, optional_array, team
 
 Model = TypeVar("Model")
@@ -54,7 +56,10 @@ class _OnKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
         if isinstance(input, torch.fx.Proxy):  # Stay one node of the graph, as PyTorch's layers do.
             tracer = input.tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
-        if is_traced() or not is_plain(input) or input.numel() < MIN_VALUES:
+        # Size comes early, since a small layer's time is all in such checks.
+        if is_compiling() or torch._C._is_tracing() or input.numel() < MIN_VALUES:
+            return super().forward(input)
+        if is_traced() or not is_plain(input):
             return super().forward(input)
         tensors = weight, bias, mean, _ = (
             self.weight,
@@ -80,13 +85,13 @@ class _OnKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
         return _Normalize.apply(input, weight, bias, (y, saved, self.eps, frozen))
 
     def _track(self, saved: kernels.Saved, mean: Any, var: Any) -> None:
-        share, count = self.momentum, self.num_batches_tracked
+        take, count = self.momentum, self.num_batches_tracked
         if count is not None:
             count.add_(1)
-        if share is None:
-            share = 0.0 if count is None else 1 / int(count)
+        if take is None:
+            take = 0.0 if count is None else 1 / int(count)
         if mean is not None:
-            kernels.accumulate(saved, mean, var, 1 - share, share, True, False)
+            accumulate(saved, mean, var, 1 - take, take, True, False)
 
 
 def _suits_the_kernels(x: Any, tensors: tuple[Any, ...]) -> bool:

@@ -104,7 +104,7 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
         for k, state in enumerate(states):
             if not state or state.get(keys[0]) is None:
                 states[k] = fresh[k] = self._new_state(params[k], keys)
-        held = (key and list(map(itemgetter(key), states)) for key in slots)
+        held = [list(map(itemgetter(key), states)) if key else None for key in slots]
         if self._counts_steps:
             steps = list(map(itemgetter("step"), states))
         else:  # Only the first step differs from the others.

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fastdl
+from fastdl.reference.optim import average_update
 from tests import awkward
 from tests.checks import assert_same_bits, peak_allocation
 
@@ -21,6 +22,16 @@ def test_follows_the_formula(beta, corrected, isa, dtype, rng):
         np.testing.assert_allclose(ema.value["W"], wanted, atol=16 * np.finfo(dtype).eps)
         assert ema.value["loss"] == pytest.approx(wanted[0, 0], abs=1e-14)
     assert (ema.value["W"].dtype, type(ema.value["loss"])) == (dtype, float)
+
+
+@pytest.mark.parametrize("beta", [0.9, 0.999])
+def test_equals_the_reference(beta, isa, dtype, rng):
+    ema, average = fastdl.EMA(beta, bias_correction=False), np.zeros(77, dtype)
+    residual = np.zeros_like(average) if (beta, dtype) == (0.999, np.float32) else None
+    for value in awkward.normal(rng, (5, 77), dtype):
+        ema.update(value)
+        average_update(average, value, residual, 1 - beta)
+    assert_same_bits(ema.value, average)
 
 
 def test_a_constant_comes_out_exactly():

@@ -176,6 +176,27 @@ def test_what_the_kernels_do_not_cover_is_left_to_pytorch(name, make):
     assert_alike(*(train(each, range(5)) for each in twins(name, make)))
 
 
+@every_optimizer
+def test_a_gradient_that_is_another_parameter_is_left_to_pytorch(name):
+    pair = twins(name, lambda: [torch.nn.Parameter(torch.full((9,), k + 1.0)) for k in range(2)])
+    for each in pair:
+        first, second = params_of(each)
+        first.grad, second.grad = second.detach(), first.detach()
+        each.step()
+    assert_alike(*pair, 0)
+
+
+@every_optimizer
+def test_strided_parameters_and_broadcast_gradients(name, kernels_only):
+    pair = twins(name, lambda: [torch.nn.Parameter(torch.ones(8, 6).double()[::2]) for _ in "ab"])
+    for each in pair:
+        for param in params_of(each):
+            param.grad = torch.arange(6.0).double().expand(4, 6)
+        for _ in range(3):
+            each.step()
+    assert_alike(*pair)
+
+
 def test_eps_zero_and_another_device():
     assert_alike(*(train(each, range(5)) for each in twins("Adam", eps=0)))
     param = torch.nn.Parameter(torch.ones(3, device="meta"))
@@ -190,8 +211,10 @@ def test_sparse_gradients():
         params_of(each)[1].grad = torch.arange(7.0).double().to_sparse()
     assert_alike(*(each for each in pair if each.step() is None))
     assert not params_of(pair[0])[1].equal(parameters()[1])
+    params_of(adam)[0].grad = torch.ones_like(params_of(adam)[0])
     with pytest.raises(RuntimeError, match="sparse"):
         adam.step()
+    assert_close(params_of(adam), parameters(), rtol=0, atol=0)
 
 
 def test_a_differentiable_step():

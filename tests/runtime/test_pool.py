@@ -81,7 +81,33 @@ def count_successes(call, times=40):
         return 1
 
     with ThreadPoolExecutor(4) as callers:
-        return sum(callers.map(attempt, range(times)))
+        successes = sum(callers.map(attempt, range(times)))
+    assert successes
+    return successes
+
+
+class Intruding:
+    """An input that, while it is being read, has another thread make a call."""
+
+    def __init__(self, call):
+        self.call, self.errors = call, []
+
+    def __array__(self, dtype=None, copy=None):
+        with ThreadPoolExecutor(1) as other:
+            self.errors.append(other.submit(self.call, np.ones(3)).exception())
+        return np.ones(3)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: fastdl.Adam(np.ones(3)).step, lambda: fastdl.EMA().update]
+)
+def test_a_second_caller_is_refused(make):
+    call = make()
+    call(values := Intruding(call))
+    assert {str(error).partition(" is ")[2] for error in values.errors} == {
+        "in use by another call"
+    }
+    assert call.__self__.steps == 1
 
 
 def test_callers_on_one_optimizer_step_wholly_or_not_at_all(threads):
