@@ -22,13 +22,7 @@ import fastdl.torch
 JOINT_BATCH = 64
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Trains on handwritten digits over gloo.")
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("--steps", type=int, default=280, help="stop at this many in all")
-    parser.add_argument("--zero", action="store_true", help="shard the optimizer's state too")
-    arguments = parser.parse_args()
-    distributed.init_process_group("gloo")
+def train(arguments: argparse.Namespace) -> None:
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
 
     X, y = load_digits(return_X_y=True)
@@ -66,6 +60,18 @@ def main() -> None:
             os.replace(unfinished, arguments.checkpoint)
             right = model(torch.from_numpy(X)).argmax(1).numpy() == y
             print(f"step {step}: {right.mean():.1%} of the training digits")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Trains on handwritten digits over gloo.")
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--steps", type=int, default=280, help="stop at this many in all")
+    parser.add_argument("--zero", action="store_true", help="shard the optimizer's state too")
+    arguments = parser.parse_args()
+    distributed.init_process_group("gloo")
+    # The model must go before the group does. If it holds the last reference, PyTorch joins gloo's
+    # threads without releasing the GIL, and can hang.
+    train(arguments)
     distributed.barrier()
     distributed.destroy_process_group()
 

@@ -108,7 +108,8 @@ class MLP:
     def params(self) -> Arrays:
         """The live lists "weights", each (in, out), "biases", "gammas" and "betas", by layer.
 
-        With BatchNorm before the activation, a hidden layer's bias is its beta.
+        Weights are in Fortran order. With BatchNorm before the activation, a hidden layer's bias is
+        its beta.
         """
         return self._fitted().params
 
