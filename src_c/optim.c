@@ -83,7 +83,8 @@ INLINE void average(const operands *with, size_t i, size_t count) {
     mask extreme = ~(magnitude(mean) < INFINITY) | (with->keep1 == 0);
     if (kept)
         store(kept + i, flush_subnormal(zero_where(extreme, move - (mean - old))), count);
-    mean = where(extreme, with->keep1 * old + with->take1 * value, mean);
+    vec past = zero_where(with->keep1 == 0, with->keep1 * old);
+    mean = where(extreme, past + with->take1 * value, mean);
     store(with->param + i, flush_subnormal(mean), count);
 }
 

@@ -60,7 +60,9 @@ class Learned:
         return {**self.params, **self.statistics, "scaling": list(self.scaling or ())}
 
     def copy_arrays(self) -> State:
-        return {name: [array.copy() for array in group] for name, group in self._arrays().items()}
+        return {
+            name: [array.copy("K") for array in group] for name, group in self._arrays().items()
+        }
 
     def restore_arrays(self, copies: Mapping[str, Any]) -> None:
         tree = Tree(self._arrays())
@@ -81,6 +83,10 @@ class Learned:
         """For a new object: after an error, it is half loaded."""
         check_keys(state, ["arrays", "optimizer", "progress", "classes", "flat_targets", "columns"])
         self.restore_arrays(state["arrays"])
+        weights = self.params["weights"]
+        for depth, stored in enumerate(state["arrays"]["weights"]):
+            if not np.asarray(stored).flags.f_contiguous:  # A product's rounding follows the order.
+                weights[depth] = weights[depth].copy("C")
         self.optimizer.load_state_dict(state["optimizer"])
         self.progress = Progress(**state["progress"])
         self.flat_targets = flag(state["flat_targets"], "flat_targets")

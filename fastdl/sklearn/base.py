@@ -34,7 +34,7 @@ def _packed(values: Any, dtype: np.dtype[Any], written: bool) -> Array:
     """The array itself if the kernels can use it, in C or Fortran order, or else a copy."""
     array = np.asarray(values, dtype)
     flags = array.flags
-    return array if flags.forc and flags.aligned and flags.writeable >= written else array.copy()
+    return array if flags.forc and flags.aligned and flags.writeable >= written else array.copy("K")
 
 
 class OnKernels(BaseEstimator):  # type: ignore[misc]

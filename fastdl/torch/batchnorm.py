@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from fastdl._kernels import batchnorm as kernels
 from fastdl._kernels.running import accumulate
-from fastdl.torch.bridge import array_of, has_memory, is_plain, is_traced, optional_array, team
+from fastdl.torch.bridge import PLAIN_TYPES, array_of, has_memory, is_traced, optional_array, team
 
 Model = TypeVar("Model")
 # Below this, crossing from PyTorch to the kernels and back costs more than they save.
@@ -57,9 +57,8 @@ class _OnKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
             tracer = input.tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
         # Size comes early, since a small layer's time is all in such checks.
-        if is_compiling() or torch._C._is_tracing() or input.numel() < MIN_VALUES:
-            return super().forward(input)
-        if is_traced() or not is_plain(input):
+        recorded = type(input) not in PLAIN_TYPES or is_compiling() or torch._C._is_tracing()
+        if recorded or input.numel() < MIN_VALUES or is_traced() or not has_memory(input):
             return super().forward(input)
         tensors = weight, bias, mean, _ = (
             self.weight,
@@ -103,7 +102,10 @@ def _suits_the_kernels(x: Any, tensors: tuple[Any, ...]) -> bool:
                 x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
             )
         )
-        and all(t is None or (is_plain(t) and t.dtype is x.dtype and t.dim() == 1) for t in tensors)
+        and all(
+            t is None or (has_memory(t) and t.dtype is x.dtype and t.stride() == (1,))
+            for t in tensors
+        )
         and (tensors[2] is None) == (tensors[3] is None)
         and torch.autograd.forward_ad._current_level < 0
     )

@@ -40,9 +40,10 @@ def is_plain(tensor: Any) -> bool:
 
 
 def has_memory(tensor: Any) -> bool:
-    """A gradient can look plain, yet be a batch of gradients or a symbolic zero."""
+    """A tensor can look plain, yet be a batch of gradients, a symbolic zero, or unaligned."""
     try:
-        return is_plain(tensor) and bool(tensor.data_ptr())
+        address = is_plain(tensor) and tensor.data_ptr()
+        return bool(address) and address % tensor.itemsize == 0
     except RuntimeError:
         return False
 

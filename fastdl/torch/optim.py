@@ -1,7 +1,7 @@
 """The optimizers. Their constructors, parameter groups and state are PyTorch's own."""
 
 from collections.abc import Callable
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any, ClassVar
@@ -87,7 +87,7 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
         kinds = {*map(type, params), *map(type, grads)}
         if NoneType in kinds:
             return self._try_step(group, [p for p in params if p.grad is not None])
-        if not kinds.issubset(PLAIN_TYPES) or any(map(torch.Tensor.is_neg, grads)):
+        if not kinds.issubset(PLAIN_TYPES):
             return False
         try:
             self._step_on_kernels(group, params, grads)
@@ -102,9 +102,11 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
         keys, fresh = [key for key in slots if key], {}
         states = list(map(self.state.get, params)) if keys else []
         for k, state in enumerate(states):
-            if not state or state.get(keys[0]) is None:
+            if not state or (not self._counts_steps and state.get(keys[0]) is None):
                 states[k] = fresh[k] = self._new_state(params[k], keys)
         held = [list(map(itemgetter(key), states)) if key else None for key in slots]
+        if any(map(torch.Tensor.is_neg, chain(params, grads, *filter(None, held)))):
+            raise TypeError("a tensor's values are the negatives of its memory")
         if self._counts_steps:
             steps = list(map(itemgetter("step"), states))
         else:  # Only the first step differs from the others.

@@ -183,6 +183,14 @@ def test_two_epochs_a_copy_and_two_more_are_four(clone, labels, tmp_path):
     assert_same_run(resumed, small(**settings).fit(X, labels, 4))
 
 
+@pytest.mark.parametrize("clone", CLONES.values(), ids=CLONES)
+def test_a_copy_keeps_the_memory_order_that_rounding_depends_on(clone, tmp_path):
+    net = small().fit(X, LABELS, 1)
+    net.params["weights"][1] = net.params["weights"][1].copy("C")
+    weights = clone(net, tmp_path / "net").params["weights"]
+    assert [W.flags.f_contiguous for W in weights] == [True, False, True]
+
+
 def test_format_1_still_opens():
     net = MLP.load(Path(__file__).parent.parent / "storage" / "format_1_mlp.npz")
     rows = [[0, 1], [2, 5], [4, 4]]

@@ -186,3 +186,13 @@ def test_weights_assigned_to_a_new_estimator():
     model.coefs_, model.intercepts_ = [np.ones((6, 1))], [np.ones((1, 1))]
     model.out_activation_ = "identity"
     assert_allclose(model.predict(X), X.sum(axis=1) + 1)
+
+
+def test_a_memory_mapped_copy_resumes_bit_for_bit(tmp_path, rng):
+    rows, labels = rng.standard_normal((201, 90), np.float32), rng.integers(0, 3, 201)
+    model = ours.MLPClassifier(random_state=0).partial_fit(rows, labels, classes=range(3))
+    joblib.dump(model, tmp_path / "model")
+    pair = model, joblib.load(tmp_path / "model", mmap_mode="r")
+    first, second = (each.partial_fit(rows, labels).coefs_ for each in pair)
+    assert all(map(np.array_equal, first, second))
+    assert second[0].flags.f_contiguous

@@ -86,7 +86,12 @@ def test_moves_below_rounding_add_up(isa):
 
 @pytest.mark.parametrize(
     ("beta", "values", "expected"),
-    [(0, [1e8, 1], 1), (0.5, [np.inf, 1], np.inf), (0.5, [3e38, -3e38], -1e38)],
+    [
+        (0, [1e8, 1], 1),
+        (0, [np.inf, 1], 1),
+        (0.5, [np.inf, 1], np.inf),
+        (0.5, [3e38, -3e38], -1e38),
+    ],
 )
 def test_extreme_values(beta, values, expected, isa):
     ema = fastdl.EMA(beta)

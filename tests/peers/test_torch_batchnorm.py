@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -166,3 +167,18 @@ def test_without_autograd(training):
 def test_a_batch_of_gradients():
     x, jacobian = torch.randn(4, 6, dtype=torch.float64), torch.autograd.functional.jacobian
     assert_close(*(jacobian(layer, x, vectorize=True) for layer in twins(2)))
+
+
+def test_unaligned_tensors_are_left_to_pytorch():
+    aligned, memory = torch.randn(256, 256, requires_grad=True), bytearray(4 * 256 * 256 + 1)
+    odd = torch.frombuffer(memory, dtype=torch.float32, offset=1).view(256, 256).normal_()
+    ours, theirs = (
+        [layer(odd), torch.autograd.grad(layer(aligned), aligned, odd)]
+        for layer in (fastdl.torch.BatchNorm1d(256), torch.nn.BatchNorm1d(256))
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_symbolic_tracing_gains_no_guard_on_the_size():
+    layer = fastdl.torch.BatchNorm1d(8, affine=False, track_running_stats=False)
+    assert not make_fx(layer, tracing_mode="symbolic")(torch.randn(5, 8)).shape_env.guards

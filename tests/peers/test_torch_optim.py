@@ -245,3 +245,22 @@ def test_a_count_that_is_not_a_tensor_is_refused_as_by_pytorch():
     optimizer.state[params_of(optimizer)[0]]["step"] = 0
     with pytest.raises(RuntimeError, match="singleton tensors"):
         optimizer.step()
+
+
+@every_optimizer
+def test_a_parameter_whose_memory_holds_its_negative(name):
+    def swap():
+        param = params_of(each)[1]
+        param.data = torch.complex(param.data, -param.data).conj().imag
+
+    pair = twins(name)
+    for each in pair:
+        train(each, range(3), swap)
+    assert_alike(*pair)
+
+
+def test_a_missing_moment_is_refused_as_by_pytorch():
+    optimizer = train(twins("Adam")[0], [1])
+    del optimizer.state[params_of(optimizer)[0]]["exp_avg"]
+    with pytest.raises(KeyError, match="exp_avg"):
+        optimizer.step()
