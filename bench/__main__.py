@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -60,6 +61,10 @@ def time_row(workload: Workload, processes: dict[str, Process]) -> report.Row:
     return row
 
 
+def stage_of(workload: Workload) -> str:
+    return "drawn" if workload.drawn else workload.topic
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description="Times fastdl's kernels.")
     parser.add_argument("pattern", nargs="?", default="core$", help="a regular expression for rows")
@@ -69,12 +74,14 @@ def main() -> None:
     # DeepSpeed compiles its kernel with the ninja that is installed beside this Python.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     chosen = [each for each in WORKLOADS.values() if re.search(arguments.pattern, each.description)]
-    with contextlib.ExitStack() as stack:
-        processes = {
-            library: stack.enter_context(contextlib.closing(Process()))
-            for library in ["fastdl", "NumPy", *PEERS * arguments.peers]
-        }
-        rows = {each.id: time_row(each, processes) for each in tqdm(chosen, disable=None)}
+    libraries, rows = ["fastdl", "NumPy", *PEERS * arguments.peers], {}
+    # What a process did before decides whether its allocations fault, so each topic starts afresh.
+    for _, workloads in itertools.groupby(tqdm(chosen, disable=None), key=stage_of):
+        with contextlib.ExitStack() as stack:
+            processes = {
+                library: stack.enter_context(contextlib.closing(Process())) for library in libraries
+            }
+            rows |= {each.id: time_row(each, processes) for each in workloads}
     times = {key: row for key, row in rows.items() if row}
     results = {"setting": report.setting(), "times": times}
     report.RESULTS.mkdir(exist_ok=True)

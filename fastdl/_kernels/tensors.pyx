@@ -9,7 +9,7 @@ from numpy cimport ndarray
 from .arrays cimport check_shape, writable_floats
 from .dlpack cimport Exchange, Exported
 from .elementwise cimport Tensor, checked_state, describe, forget, update
-from .loops cimport FDL_FLOAT32, FDL_FLOAT64, FDL_GRAD, FDL_OPERANDS, FDL_PARAM
+from .loops cimport FDL_FLOAT32, FDL_FLOAT64, FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE
 from .overlap cimport Span, any_overlap, span_of
 from .rules cimport Rule
 from .scalars cimport non_negative
@@ -96,7 +96,7 @@ cdef int describe_strided(Job* job, Exchange exchange, tuple operands, Py_ssize_
     for operand in range(FDL_OPERANDS):
         arrays[operand] = NULL
         if views[operand] is not None:
-            if operand > FDL_GRAD:
+            if operand >= FDL_STATE:
                 checked_state(views[operand], "state", param)
             arrays[operand] = <PyObject*>views[operand]
             add_span(job, span_of(views[operand]), operand != FDL_GRAD)
@@ -162,9 +162,11 @@ def step_all(
     """
     cdef Py_ssize_t count = len(steps)
     cdef Job job
-    for tensors, name in zip(operands, ("param", "grad", *rule.state_names), strict=True):
-        if (tensors is None) != (name is None) or (name and len(<list?>tensors) != count):
-            raise ValueError(f"the rule needs one {name} for each step")
+    cdef int operand
+    for operand in range(FDL_OPERANDS):
+        needed = operand < FDL_STATE or rule.state_names[operand - FDL_STATE] is not None
+        if len(<list?>operands[operand]) != count if needed else operands[operand] is not None:
+            raise ValueError("the tensors are not those that the rule needs")
     job.tensors = <Tensor*>PyMem_Calloc(
         count, sizeof(Tensor) + sizeof(Counter) + (<int>FDL_OPERANDS + 1) * sizeof(Span)
     )

@@ -4,6 +4,8 @@ import os
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from fastdl._kernels.dlpack import Exchange
 from fastdl._kernels.runtime import Team
@@ -21,10 +23,10 @@ array_of = exchange.view
 def is_traced() -> bool:
     """Whether PyTorch is recording or transforming operations, which would miss the kernels."""
     return bool(
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
+        is_compiling()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
     )
 
 
