@@ -10,12 +10,6 @@
 
 enum { BATCH = 64 };
 
-INLINE double from_bits(uint64_t bits) {
-    double value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 /* The middle of one of 2^52 equal parts of (0, 1). */
 INLINE double uniform(uint64_t state, size_t k) {
     return from_bits(ONE_BITS | fdl_mix(state + (k + 1) * FDL_GOLDEN) >> 12) - (1 - 0x1p-53);

@@ -70,12 +70,15 @@ INLINE size_t smaller(size_t a, size_t b) {
     return a < b ? a : b;
 }
 
-/* Unlike ldexp, every compiler folds this to a constant. */
-INLINE double power_of_2(int exponent) {
-    uint64_t bits = (uint64_t)(exponent + DBL_MAX_EXP - 1) << (DBL_MANT_DIG - 1);
+INLINE double from_bits(uint64_t bits) {
     double value;
     memcpy(&value, &bits, sizeof value);
     return value;
+}
+
+/* Unlike ldexp, every compiler folds this to a constant. */
+INLINE double power_of_2(int exponent) {
+    return from_bits((uint64_t)(exponent + DBL_MAX_EXP - 1) << (DBL_MANT_DIG - 1));
 }
 
 /* A normal power of 2 that brings a finite `size` above 0 as near to 1 as one can. */

@@ -273,10 +273,11 @@ cdef void deal(Job* job, size_t shares) noexcept:
 cdef void run(Job* job) noexcept:
     cdef unsigned char order[MAX_CHUNKS]
     cdef PyThreadState* state
+    cdef size_t shares = threads()
     plan(job)
-    if job.count > 1 and job.chunks > <size_t>threads() > 1:
+    if job.count > 1 and job.chunks > shares > 1:
         job.order = order
-        deal(job, threads())
+        deal(job, shares)
     state = release_gil(job.traffic)
     # Measuring ends where updating begins, with those gradients still in cache.
     parallel(run_chunk, job, job.chunks, job.traffic, job.measures != NULL)

@@ -153,6 +153,15 @@ cdef inline size_t round_up(size_t count, size_t multiple) noexcept nogil:
     return ceil_div(count, multiple) * multiple
 
 
+cdef inline size_t share_of(size_t total, size_t pieces, size_t multiple) noexcept nogil:
+    return min(total, round_up(ceil_div(total, pieces), multiple))
+
+
+cdef inline size_t even_share(size_t total, size_t most, size_t multiple) noexcept nogil:
+    """A size near `most` that cuts `total` into nearly equal pieces."""
+    return share_of(total, ceil_div(total, most), multiple)
+
+
 cdef inline size_t itemsize_of(int precision) noexcept nogil:
     return 4 if precision == FDL_FLOAT32 else 8
 

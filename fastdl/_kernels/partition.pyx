@@ -5,7 +5,7 @@ reads it from memory only once. A taller one is cut into parts, whose sums are m
 Groups and parts depend on the shape alone, so results do not depend on the number of threads.
 """
 
-from .loops cimport FDL_MAX_COLUMNS, FDL_MAX_RUN_FEATURES, ceil_div, round_up
+from .loops cimport FDL_MAX_COLUMNS, FDL_MAX_RUN_FEATURES, ceil_div, even_share, round_up
 
 cdef enum:
     # The lanes of the widest vector: the plan is the same for every ISA.
@@ -23,11 +23,6 @@ cdef enum:
     MIN_DEPTH = 64
     # Folding narrow rows any wider gained nothing.
     FOLDED_COLUMNS = 128
-
-
-cdef inline size_t even_share(size_t total, size_t most, size_t multiple) noexcept:
-    """A size near `most` that cuts `total` into nearly equal pieces."""
-    return min(total, round_up(ceil_div(total, ceil_div(total, most)), multiple))
 
 
 cdef size_t choose_fold(size_t rows, size_t width) noexcept:

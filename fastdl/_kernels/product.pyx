@@ -8,7 +8,7 @@ from cpython.pystate cimport PyThreadState
 from numpy cimport ndarray, npy_intp
 
 from .arrays cimport is_native_float, precision_of
-from .loops cimport ceil_div, round_up
+from .loops cimport ceil_div, even_share, share_of
 from .runtime cimport parallel, release_gil, restore_gil
 
 import numpy as np
@@ -105,17 +105,13 @@ cdef void run_strip(void* context, size_t index) noexcept nogil:
         row += size.rows
 
 
-cdef inline npy_intp even_share(size_t total, size_t pieces, size_t multiple) noexcept:
-    return min(total, round_up(ceil_div(total, pieces), multiple))
-
-
 cdef Extent choose_strip(const Job* job, size_t strips, bint by_rows) noexcept:
     cdef Extent strip = job.whole
     # Each strip reads the whole of the other operand, so that should be the smaller one.
     if strip.rows >= strip.columns or (by_rows and <size_t>strip.rows >= strips * STRIP_ROWS):
-        strip.rows = even_share(strip.rows, strips, GRAIN)
+        strip.rows = share_of(strip.rows, strips, GRAIN)
     else:
-        strip.columns = even_share(strip.columns, strips, GRAIN)
+        strip.columns = share_of(strip.columns, strips, GRAIN)
     return strip
 
 
@@ -137,7 +133,7 @@ cdef Extent choose_block(const Job* job, npy_intp itemsize) noexcept:
     most = min(most, SMALL_WORK // (columns * job.depth)) // tile * tile
     if not suits or not most:
         return job.strip
-    return Extent(even_share(rows, ceil_div(rows, most), tile), columns)
+    return Extent(even_share(rows, most, tile), columns)
 
 
 cdef inline Matrix matrix_of(ndarray array, ndarray out, bint transposed) except *:

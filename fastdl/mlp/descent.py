@@ -70,7 +70,7 @@ class Descent:
         return tape.run(indices, step)
 
     def penalty(self, strength: float) -> float:
-        return strength / 2 * sum_of_squares(self.network.params["weights"])
+        return strength / 2 * sum_of_squares(self.network.params["weights"]) if strength else 0.0
 
     def step(
         self, optimizer: Optimizer, indices: Array, l2: float, cuts: Cuts
@@ -80,7 +80,7 @@ class Descent:
             loss, weight = self.differentiate(indices, optimizer.steps, cuts)
             if not weight:
                 return 0.0, 0.0, 0.0
-            penalty = self.penalty(l2 / weight) if l2 else 0.0
+            penalty = self.penalty(l2 / weight)
             if not math.isfinite(loss + penalty):
                 raise FloatingPointError(f"the cost is {loss + penalty}")
             optimizer._set_l2(l2 / weight, len(self.grads["weights"]))

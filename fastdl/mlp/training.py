@@ -114,8 +114,7 @@ class Fit:
                 progress.position += len(rows)
                 progress.cost += (loss + penalty) * weight
                 progress.weight += weight
-                if not bar.disable:
-                    bar.update(len(rows))
+                bar.update(len(rows))
             descent.check_weights(learned.optimizer.steps)
             validation_loss, validation_accuracy = self._validate()
             history.cost.append(progress.cost / progress.weight)

@@ -86,7 +86,7 @@ def test_softmax(isa, dtype, rng):
     assert_allclose(z, expected, rtol=8 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("orders", ["CCC", "FCC", "CFC", "FCF", "CFF"])
+@pytest.mark.parametrize("orders", ["CCC", "FCC", "CFC", "CCF", "FCF", "CFF"])
 @pytest.mark.parametrize(
     "sizes",
     [(1, 5, 1), (40, 0, 40), (300, 200, 70), (70, 200, 301), (5000, 900, 1), (61, 1100, 67)],
