@@ -28,13 +28,13 @@ def zeros_beside(arrays: Sequence[Array]) -> tuple[Array, ...]:
     return tuple(shadows)
 
 
-def new_weights(shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+def new_weights(shape: tuple[int, int], dtype: np.dtype[Any], fortran: bool = True) -> Array:
     """An (in, out) matrix of zeros that, unless it is small, starts on a cache line.
 
     In Fortran order each unit's weights are one stretch, so the thread that computes some units
     can keep their weights, gradients and state in its own cache.
     """
-    matrix = outputs.empty(*shape, dtype, True)
+    matrix = outputs.empty(*shape, dtype, fortran)
     matrix[...] = 0
     return matrix
 

@@ -27,11 +27,12 @@ class Progress:
 
 
 class Learned:
-    """Starts with weights of 0. `classes` is None unless the loss is cross-entropy."""
+    """Starts with weights of 0, each in Fortran or C order. `classes` is for cross-entropy only."""
 
     def __init__(
         self,
         widths: Sequence[int],
+        fortran: Sequence[bool],
         activation: str,
         batchnorm: Placement,
         loss: str,
@@ -39,7 +40,10 @@ class Learned:
         dtype: np.dtype[Any],
         make_optimizer: Callable[[Arrays], Optimizer],
     ) -> None:
-        weights = [new_weights(shape, dtype) for shape in itertools.pairwise(widths)]
+        weights = [
+            new_weights(shape, dtype, order)
+            for shape, order in zip(itertools.pairwise(widths), fortran, strict=True)
+        ]
         biases = [np.zeros(width, dtype) for width in widths[1:]]
         normalization, self.statistics = fresh_normalization(weights, batchnorm)
         self.params = {"weights": weights, "biases": biases, **normalization}
@@ -83,10 +87,6 @@ class Learned:
         """For a new object: after an error, it is half loaded."""
         check_keys(state, ["arrays", "optimizer", "progress", "classes", "flat_targets", "columns"])
         self.restore_arrays(state["arrays"])
-        weights = self.params["weights"]
-        for depth, stored in enumerate(state["arrays"]["weights"]):
-            if not np.asarray(stored).flags.f_contiguous:  # A product's rounding follows the order.
-                weights[depth] = weights[depth].copy("C")
         self.optimizer.load_state_dict(state["optimizer"])
         self.progress = Progress(**state["progress"])
         self.flat_targets = flag(state["flat_targets"], "flat_targets")

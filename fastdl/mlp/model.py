@@ -229,7 +229,10 @@ class MLP:
         if stored := state["learned"]:
             # Widths come from the arrays, so that a file cannot ask for more than it holds.
             weights = stored["arrays"]["weights"]
-            self._learned = self._allocate([len(weights[0]), *(np.shape(W)[1] for W in weights)])
+            widths = [len(weights[0]), *(np.shape(W)[1] for W in weights)]
+            # So does the memory order, which a product's rounding follows.
+            fortran = [np.asarray(W).flags.f_contiguous for W in weights]
+            self._learned = self._allocate(widths, fortran)
             self._learned.load_state_dict(stored)
 
     def _settings(self) -> State:
@@ -240,11 +243,12 @@ class MLP:
             raise RuntimeError("this MLP has no weights yet; call fit first")
         return self._learned
 
-    def _allocate(self, widths: Sequence[int]) -> Learned:
+    def _allocate(self, widths: Sequence[int], fortran: Sequence[bool]) -> Learned:
         make = self.optimizer if callable(self.optimizer) else settings.OPTIMIZERS[self.optimizer]
         lr, options = self.lr, self.optimizer_options
         return Learned(
             widths,
+            fortran,
             self.activation,
             self.batchnorm,
             self.loss,
@@ -267,7 +271,8 @@ class MLP:
                 given if classes is None else targets.label_array(classes, "classes")
             )
         outputs = len(known) if known is not None else given.shape[1] if given.ndim == 2 else 1
-        learned = self._allocate([X.shape[1], *self.hidden, outputs])
+        widths = [X.shape[1], *self.hidden, outputs]
+        learned = self._allocate(widths, [True] * (len(widths) - 1))
         learned.classes, learned.flat_targets, learned.columns = known, given.ndim == 1, columns
         draw = settings.initializer(self.init, self.activation)
         rng = np.random.default_rng(self.seed)

@@ -187,8 +187,10 @@ def test_two_epochs_a_copy_and_two_more_are_four(clone, labels, tmp_path):
 def test_a_copy_keeps_the_memory_order_that_rounding_depends_on(clone, tmp_path):
     net = small().fit(X, LABELS, 1)
     net.params["weights"][1] = net.params["weights"][1].copy("C")
-    weights = clone(net, tmp_path / "net").params["weights"]
-    assert [W.flags.f_contiguous for W in weights] == [True, False, True]
+    other = clone(net, tmp_path / "net")
+    assert [W.flags.f_contiguous for W in other.params["weights"]] == [True, False, True]
+    if other is not net:
+        assert_same_run(other.fit(X, LABELS, 1), net.fit(X, LABELS, 1))
 
 
 def test_format_1_still_opens():
