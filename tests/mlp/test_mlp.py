@@ -194,7 +194,7 @@ def test_a_copy_keeps_the_memory_order_that_rounding_depends_on(clone, tmp_path)
 
 
 def test_format_1_still_opens():
-    net = MLP.load(Path(__file__).parent.parent / "storage" / "format_1_mlp.npz")
+    net = MLP.load(Path(__file__).parent.parent / "storage/format_1/c_ordered_mlp.npz")
     rows = [[0, 1], [2, 5], [4, 4]]
     assert_allclose(net.predict_proba(rows)[:, 0], [0.958433, 0.2692858, 0.3812945], rtol=1e-5)
     assert net.fit(rows, ["a", "b", "a"], 1).history.steps == [1, 2, 3]

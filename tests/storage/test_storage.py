@@ -48,7 +48,7 @@ def test_numpy_reads_it(path):
 
 
 def test_format_1_still_opens():
-    stored = fastdl.load(Path(__file__).with_name("format_1.npz"))
+    stored = fastdl.load(Path(__file__).parent / "format_1" / "states.npz")
     assert_same_bits(stored["everything"], EVERYTHING)
     objects = {
         "adam": fastdl.Adam(stored["params"]),
