@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
-SOURCES := setup.py $(wildcard src_c/* fastdl/_kernels/*.pyx fastdl/_kernels/*.pxd)
-C_FILES := $(wildcard src_c/* bench/*.c tests/*/*.c)
+CYTHON_FILES := $(wildcard fastdl/*/*.pyx fastdl/*/*.pxd)
+C_FILES := $(wildcard src_c/*.[ch] src_c/*/*.[ch] bench/*.c bench/*/*.c tests/*/*.c)
+SOURCES := setup.py $(CYTHON_FILES) $(filter src_c/%,$(C_FILES))
 
 .PHONY: demo build lint format clean bench bench-peers bench-breadth bench-docs examples
 .PHONY: test test-peers test-pool test-sanitizers test-install test-versions test-emulated
@@ -19,12 +20,12 @@ test: build $(VENV)/has-test
 	$(BIN)/python -m pytest -q
 
 test-peers: build $(VENV)/has-frameworks
-	$(BIN)/python -m pytest -q tests/peers tests/test_docs.py
+	$(BIN)/python -m pytest -q tests/peers tests/torch tests/test_docs.py tests/storage/test_format_1.py
 
 # The thread pool under ThreadSanitizer.
 test-pool:
 	mkdir -p build
-	$(CC) -O1 -g -Wall -Wextra -fsanitize=thread -Isrc_c src_c/pool.c tests/runtime/pool_stress.c \
+	$(CC) -O1 -g -Wall -Wextra -fsanitize=thread -Isrc_c src_c/threads/pool.c tests/threads/pool_stress.c \
 		-pthread -lm -o build/pool_stress
 	build/pool_stress
 
@@ -45,7 +46,7 @@ lint: $(VENV)/has-build $(VENV)/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/cython-lint fastdl/_kernels/*.pyx fastdl/_kernels/*.pxd
+	$(BIN)/cython-lint $(CYTHON_FILES)
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 format: $(VENV)/has-lint
@@ -74,7 +75,7 @@ examples: build $(VENV)/has-test
 	rm docs/images/by_hand.npz
 
 clean:
-	rm -rf build dist *.egg-info fastdl/_kernels/*.so $(VENV)/built
+	rm -rf build dist *.egg-info fastdl/*/*.so $(VENV)/built
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

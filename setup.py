@@ -3,6 +3,7 @@
 import os
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from glob import glob
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +20,13 @@ ISA_FLAGS = {
 }
 # Each file of inner loops, and the precisions that it is compiled for.
 LOOPS = {
-    "batchnorm": (32, 64),
-    "dense": (32, 64),
-    "draw": (32, 64),
-    "feature_math": (32, 64),
-    "optim": (32, 64),
-    "tile": (32, 64),
-    "gather": (32,),
+    "data/gather": (32,),
+    "dense/activations": (32, 64),
+    "init/draw": (32, 64),
+    "norm/batchnorm": (32, 64),
+    "norm/feature_math": (32, 64),
+    "optim/optim": (32, 64),
+    "optim/tile": (32, 64),
 }
 # No contraction into FMA: results equal NumPy's bit for bit. Without errno and traps, square roots
 # and conditionals vectorize; neither changes a value.
@@ -33,8 +34,8 @@ FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-ma
 FLAGS += ["-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
 
 # The one module that links the pool and the loops; the others reach them through it.
-RUNTIME = "fastdl._kernels.runtime"
-RUNTIME_SOURCES = ["src_c/dispatch.c", "src_c/pool.c", "src_c/team.c"]
+RUNTIME = "fastdl._core.runtime"
+RUNTIME_SOURCES = ["src_c/dispatch.c", *glob("src_c/platform/*.c"), *glob("src_c/threads/*.c")]
 
 
 class BuildWithLoops(build_ext):
@@ -58,19 +59,20 @@ class BuildWithLoops(build_ext):
         (compiled,) = self.compiler.compile(
             [f"src_c/{name}.c"],
             output_dir=os.path.join(self.build_temp, variant),
-            macros=[("FDL_TABLE", f"fdl_{name}_{variant}")],
+            macros=[("FDL_TABLE", f"fdl_{Path(name).name}_{variant}")],
+            include_dirs=["src_c"],
             extra_postargs=FLAGS + flags,
         )
         return compiled
 
 
 def extension(source: Path) -> Extension:
-    name = f"fastdl._kernels.{source.stem}"
+    name = ".".join(source.with_suffix("").parts)
     owns_runtime = name == RUNTIME
     return Extension(
         name,
         [str(source), *(RUNTIME_SOURCES if owns_runtime else [])],
-        depends=sorted(map(str, Path("src_c").glob("*" if owns_runtime else "*.h"))),
+        depends=sorted(glob("src_c/**/*.[ch]" if owns_runtime else "src_c/**/*.h", recursive=True)),
         include_dirs=["src_c", np.get_include()],
         define_macros=[
             ("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION"),
@@ -85,7 +87,7 @@ def extension(source: Path) -> Extension:
 setup(
     cmdclass={"build_ext": BuildWithLoops},
     ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("fastdl/_kernels").glob("*.pyx"))],
+        [extension(source) for source in sorted(Path("fastdl").rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives={
             "language_level": 3,

@@ -11,8 +11,12 @@ from bench import training
 from bench.report import table
 from bench.workloads import WORKLOADS, Workload
 from fastdl import Adam
-from fastdl._kernels import batchnorm, dense, gather, product, running
+from fastdl.data import _gather as gather
+from fastdl.dense import _activations as dense
+from fastdl.dense import _product as product
 from fastdl.mlp import tape
+from fastdl.norm import _batchnorm as batchnorm
+from fastdl.norm import _running as running
 
 EPOCHS = 3
 PARTS = ["products", "optimizer", "BatchNorm", "activations and loss", "gathering"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fastdl
 from bench.workloads import WORKLOADS, Workload
-from fastdl._kernels import runtime
+from fastdl._core import runtime
 
 # Seconds, by workload and then by contender.
 Times = dict[str, dict[str, float]]

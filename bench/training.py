@@ -14,8 +14,8 @@ import numpy as np
 import fastdl
 from bench.common import Calls, Contender, jax_module, noise
 from bench.workloads import Workload
-from fastdl._kernels.product import multiply
-from fastdl.mlp.blas import own_threads
+from fastdl.dense._product import multiply
+from fastdl.dense.blas import own_threads
 
 CLASSES = 10
 

@@ -2,31 +2,41 @@
 
 from importlib.util import find_spec as _find_spec
 
-if _find_spec("fastdl._kernels.runtime") is None:
+if _find_spec("fastdl._core.runtime") is None:
     raise ImportError(
         f"fastdl's kernels are not compiled for this Python in {__path__[0]}. Run `make build` "
         "in the checkout, or run `pip install .` there and import fastdl from another folder."
     )
 
-from fastdl import caffe, init, reference, schedules
-from fastdl.batches import Batches
-from fastdl.batchnorm import Saved, batchnorm_backward, batchnorm_forward, batchnorm_inference
-from fastdl.batchnorm_layer import BatchNorm
-from fastdl.ema import EMA
-from fastdl.folding import fold_batchnorm
-from fastdl.mlp import MLP, DivergenceError
-from fastdl.optim import SGD, Adam, AdamW, Momentum, Optimizer, RMSprop
-from fastdl.runtime import (
+from fastdl import _pickles, caffe, init, reference, schedules
+from fastdl._core.config import (
     clear_output_cache,
     get_num_threads,
     set_num_threads,
     set_output_cache,
     show_config,
 )
-from fastdl.shuffling import permutation, shuffle, take
-from fastdl.standardizer import Standardizer
+from fastdl.data.batches import Batches
+from fastdl.data.shuffling import permutation, shuffle, take
+from fastdl.mlp import MLP, DivergenceError
+from fastdl.norm.folding import fold_batchnorm
+from fastdl.norm.functions import Saved, batchnorm_backward, batchnorm_forward, batchnorm_inference
+from fastdl.norm.layer import BatchNorm
+from fastdl.norm.standardizer import Standardizer
+from fastdl.optim import (
+    EMA,
+    SGD,
+    Adam,
+    AdamW,
+    Momentum,
+    Optimizer,
+    RMSprop,
+    adam_update,
+    momentum_update,
+    rmsprop_update,
+    sgd_update,
+)
 from fastdl.storage import load, save
-from fastdl.updates import adam_update, momentum_update, rmsprop_update, sgd_update
 
 __version__ = "0.1.0"
 
@@ -67,3 +77,5 @@ __all__ = [
     "shuffle",
     "take",
 ]
+
+_pickles.register_moved_names()

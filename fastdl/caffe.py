@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from fastdl._kernels import batchnorm as kernels
-from fastdl._kernels.arrays import real_array
-from fastdl._kernels.running import accumulate
-from fastdl._kernels.scalars import flag, non_negative, proportion
-from fastdl._layer import Affine, Layer, Linked, feature_zeros, optional
-from fastdl._state import copy_into
-from fastdl._types import Array
+from fastdl._core.arrays import real_array
+from fastdl._core.scalars import flag, non_negative, proportion
+from fastdl._core.state import copy_into
+from fastdl._core.types import Array
+from fastdl.norm import _batchnorm as kernels
+from fastdl.norm._running import accumulate
+from fastdl.norm.base import Affine, Layer, Linked, feature_zeros, optional
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike

@@ -16,10 +16,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from fastdl._kernels import scalars
-from fastdl._kernels.scalars import flag, integer, non_negative, positive
-from fastdl._state import check_keys
-from fastdl._types import Rate
+from fastdl._core import scalars
+from fastdl._core.scalars import flag, integer, non_negative, positive
+from fastdl._core.state import check_keys
+from fastdl._core.types import Rate
 
 __all__ = [
     "Schedule",

@@ -17,13 +17,13 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastdl._kernels.arrays import any_array
+from fastdl._core.arrays import any_array
 
 # json and zipfile are imported where they are used: they would slow the import of fastdl.
 if TYPE_CHECKING:
     from zipfile import ZipFile
 
-    from fastdl._types import Array
+    from fastdl._core.types import Array
 
 FORMAT = 1
 _MANIFEST = "fastdl"

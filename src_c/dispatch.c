@@ -5,7 +5,7 @@
     extern const fdl_optim_loops fdl_optim_##isa##_32, fdl_optim_##isa##_64;                       \
     extern const fdl_batchnorm_loops fdl_batchnorm_##isa##_32, fdl_batchnorm_##isa##_64;           \
     extern const fdl_feature_loops fdl_feature_math_##isa##_32, fdl_feature_math_##isa##_64;       \
-    extern const fdl_dense_loops fdl_dense_##isa##_32, fdl_dense_##isa##_64;                       \
+    extern const fdl_dense_loops fdl_activations_##isa##_32, fdl_activations_##isa##_64;           \
     extern const fdl_draw_loops fdl_draw_##isa##_32, fdl_draw_##isa##_64;                          \
     extern const fdl_tile_loops fdl_tile_##isa##_32, fdl_tile_##isa##_64;                          \
     extern const fdl_gather_loops fdl_gather_##isa##_32;                                           \
@@ -13,7 +13,7 @@
                                 {&fdl_optim_##isa##_32, &fdl_optim_##isa##_64},                    \
                                 {&fdl_batchnorm_##isa##_32, &fdl_batchnorm_##isa##_64},            \
                                 {&fdl_feature_math_##isa##_32, &fdl_feature_math_##isa##_64},      \
-                                {&fdl_dense_##isa##_32, &fdl_dense_##isa##_64},                    \
+                                {&fdl_activations_##isa##_32, &fdl_activations_##isa##_64},        \
                                 {&fdl_draw_##isa##_32, &fdl_draw_##isa##_64},                      \
                                 {&fdl_tile_##isa##_32, &fdl_tile_##isa##_64},                      \
                                 &fdl_gather_##isa##_32}

@@ -3,12 +3,12 @@
 #ifndef FDL_LOOPS_H
 #define FDL_LOOPS_H
 
-#include "batchnorm.h"
-#include "dense.h"
-#include "draw.h"
-#include "gather.h"
-#include "optim.h"
-#include "tile.h"
+#include "data/gather.h"
+#include "dense/activations.h"
+#include "init/draw.h"
+#include "norm/batchnorm.h"
+#include "optim/optim.h"
+#include "optim/tile.h"
 
 enum { FDL_FLOAT32, FDL_FLOAT64 };
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import fastdl
-from fastdl._kernels import runtime
+from fastdl._core import runtime
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -15,8 +15,8 @@ copy_checkout() {
 # The tests that exercise the loops, less those that start another interpreter or take minutes
 # under an emulator.
 kernel_tests=(
-    tests/optim/test_{parity,step,ema}.py tests/batchnorm/test_{accuracy,properties,arguments}.py
-    tests/shuffle/test_take.py tests/mlp/test_kernels.py
-    tests/shuffle/test_stream.py::test_the_stream_never_changes
+    tests/optim/test_{parity,step,ema}.py tests/norm/test_{accuracy,properties,arguments}.py
+    tests/data/test_take.py tests/dense/test_kernels.py
+    tests/data/test_stream.py::test_the_stream_never_changes
     -k "not too_large and not every_length and not sticks and not threads_do_not"
 )

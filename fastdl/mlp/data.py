@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fastdl._types import Array
+from fastdl._core.types import Array
 from fastdl.mlp import targets
 from fastdl.mlp.inputs import Examples, Matrix, Scaling, checked_matrix, checked_weights
 from fastdl.mlp.learned import Learned
-from fastdl.standardizer import Standardizer
+from fastdl.norm.standardizer import Standardizer
 
 _COPIED_VALUES = 1 << 20
 

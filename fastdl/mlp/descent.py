@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from fastdl._buffers import zeros_beside
-from fastdl._kernels.elementwise import sum_of_squares
-from fastdl._types import Array
-from fastdl.mlp.blas import Cuts
+from fastdl._core.buffers import zeros_beside
+from fastdl._core.types import Array
+from fastdl.dense.blas import Cuts
+from fastdl.dense.network import DECAY, Network
 from fastdl.mlp.inputs import Examples, Scaling
-from fastdl.mlp.network import DECAY, Network
 from fastdl.mlp.tape import Tape
 from fastdl.optim import Optimizer
+from fastdl.optim._elementwise import sum_of_squares
 
 
 class DivergenceError(FloatingPointError, ValueError):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastdl._state import check_keys
-from fastdl._types import State
+from fastdl._core.state import check_keys
+from fastdl._core.types import State
 
 _COLUMNS = ("batch_cost", "cost", "steps", "validation_loss", "validation_accuracy")
 

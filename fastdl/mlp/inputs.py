@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastdl._kernels import batchnorm, gather
-from fastdl._kernels.arrays import real_array
-from fastdl._kernels.elementwise import sum_of_squares
-from fastdl._kernels.outputs import empty
-from fastdl._types import Array
+from fastdl._core.arrays import real_array
+from fastdl._core.outputs import empty
+from fastdl._core.types import Array
+from fastdl.data import _gather as gather
+from fastdl.norm import _batchnorm as batchnorm
+from fastdl.optim._elementwise import sum_of_squares
 
 # An array, or a SciPy CSR matrix.
 Matrix = Any

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fastdl._buffers import new_weights
-from fastdl._kernels.scalars import finite, flag, integer
-from fastdl._kernels.tree import Tree
-from fastdl._state import check_keys, copy_into
-from fastdl._types import Array, State
+from fastdl._core.buffers import new_weights
+from fastdl._core.scalars import finite, flag, integer
+from fastdl._core.state import check_keys, copy_into
+from fastdl._core.tree import Tree
+from fastdl._core.types import Array, State
+from fastdl.dense.network import Arrays, Network, Placement, fresh_normalization
 from fastdl.mlp.inputs import Scaling
-from fastdl.mlp.network import Arrays, Network, Placement, fresh_normalization
 from fastdl.optim import Optimizer
 
 

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastdl import storage
-from fastdl._kernels.scalars import integer
-from fastdl._state import check_keys, copy_for
+from fastdl._core.scalars import integer
+from fastdl._core.state import check_keys, copy_for
+from fastdl.dense.network import Arrays, Placement
 from fastdl.mlp import data, prediction, settings, targets
 from fastdl.mlp.history import History
 from fastdl.mlp.inputs import checked_matrix, checked_weights, column_names
 from fastdl.mlp.learned import Learned
-from fastdl.mlp.network import Arrays, Placement
 from fastdl.mlp.training import Fit
 from fastdl.optim import Optimizer
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
-    from fastdl._types import Array, Rate, Seed, State
+    from fastdl._core.types import Array, Rate, Seed, State
 
 
 class MLP:

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastdl._kernels import batchnorm, dense
-from fastdl._kernels.elementwise import sum_of_squares
-from fastdl._kernels.outputs import empty
-from fastdl._kernels.product import multiply
-from fastdl._types import Array
-from fastdl.folding import fold_arrays
-from fastdl.mlp.blas import Cuts, own_threads
+from fastdl._core.outputs import empty
+from fastdl._core.types import Array
+from fastdl.dense import _activations as dense
+from fastdl.dense._product import multiply
+from fastdl.dense.blas import Cuts, own_threads
+from fastdl.dense.network import EPS, Dense, Network, Normalization
 from fastdl.mlp.inputs import Examples, Matrix, Scaling, loader
-from fastdl.mlp.network import EPS, Dense, Network, Normalization
+from fastdl.norm import _batchnorm as batchnorm
+from fastdl.norm.folding import fold_arrays
+from fastdl.optim._elementwise import sum_of_squares
 
 # Enough rows to repay a BLAS for packing the weights, unless the layers are very wide.
 _ROWS, _VALUES = 2048, 1 << 22

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fastdl import init, schedules
-from fastdl._kernels.arrays import float_dtype
-from fastdl._kernels.permute import resolve_seed
-from fastdl._kernels.scalars import flag, fraction, integer, non_negative, rate, size_or_schedule
-from fastdl._layer import optional
-from fastdl._types import Array, State
-from fastdl.mlp.network import ACTIVATIONS, LOSSES, placement
+from fastdl._core.arrays import float_dtype
+from fastdl._core.scalars import flag, fraction, integer, non_negative, rate, size_or_schedule
+from fastdl._core.types import Array, State
+from fastdl.data._permute import resolve_seed
+from fastdl.dense.network import ACTIVATIONS, LOSSES, placement
+from fastdl.norm.base import optional
 from fastdl.optim import SGD, Adam, AdamW, Momentum, Optimizer, RMSprop
 
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in (SGD, Momentum, RMSprop, Adam, AdamW)}

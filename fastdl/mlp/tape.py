@@ -5,14 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from fastdl._kernels import batchnorm, dense, gather, running
-from fastdl._kernels.outputs import empty
-from fastdl._kernels.permute import first_state
-from fastdl._kernels.product import multiply
-from fastdl._types import Array
-from fastdl.mlp.blas import Cuts
+from fastdl._core.outputs import empty
+from fastdl._core.types import Array
+from fastdl.data import _gather as gather
+from fastdl.data._permute import first_state
+from fastdl.dense import _activations as dense
+from fastdl.dense._product import multiply
+from fastdl.dense.blas import Cuts
+from fastdl.dense.network import EPS, Activation, Arrays, Dense, Network, Normalization
 from fastdl.mlp.inputs import Examples, Matrix, Scaling, loader
-from fastdl.mlp.network import EPS, Activation, Arrays, Dense, Network, Normalization
+from fastdl.norm import _batchnorm as batchnorm
+from fastdl.norm import _running as running
 
 
 class Tape:

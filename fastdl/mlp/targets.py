@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fastdl._kernels.arrays import any_array, real_array
-from fastdl._types import Array
+from fastdl._core.arrays import any_array, real_array
+from fastdl._core.types import Array
 from fastdl.mlp.inputs import check_finite
 
 # More distinct fractions than this are measurements, not labels.

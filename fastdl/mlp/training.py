@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastdl._kernels.permute import permutation
-from fastdl._kernels.scalars import size_in
-from fastdl._types import State
-from fastdl.mlp.blas import own_threads
+from fastdl._core.scalars import size_in
+from fastdl._core.types import State
+from fastdl.data._permute import permutation
+from fastdl.dense.blas import own_threads
 from fastdl.mlp.descent import Descent
 from fastdl.mlp.inputs import Examples
 from fastdl.mlp.interrupts import deferred_interrupts

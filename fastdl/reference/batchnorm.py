@@ -9,7 +9,7 @@ import numpy as np
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from fastdl._types import Array
+    from fastdl._core.types import Array
 
 
 class Saved(NamedTuple):

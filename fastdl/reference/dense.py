@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdl._types import Array
+from fastdl._core.types import Array
 
 
 def dropout_factors(shape: tuple[int, ...], dropout: float, key: int) -> Array:

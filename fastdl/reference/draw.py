@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastdl._types import Array
+from fastdl._core.types import Array
 from fastdl.reference.shuffle import GOLDEN, WORD, mix
 
 

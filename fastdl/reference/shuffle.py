@@ -14,7 +14,7 @@ import numpy as np
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from fastdl._types import Array, Seed
+    from fastdl._core.types import Array, Seed
 
 WORD = 2**64
 GOLDEN = 0x9E3779B97F4A7C15

@@ -11,12 +11,12 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastdl._buffers import new_weights
-from fastdl._kernels.scalars import fraction
-from fastdl._types import Array, State
+from fastdl._core.buffers import new_weights
+from fastdl._core.scalars import fraction
+from fastdl._core.types import Array, State
+from fastdl.dense.network import Network, Placement, fresh_normalization, placement
 from fastdl.mlp.descent import Descent
 from fastdl.mlp.inputs import Examples, Matrix, checked_matrix, checked_weights
-from fastdl.mlp.network import Network, Placement, fresh_normalization, placement
 from fastdl.optim import Optimizer
 from fastdl.sklearn.solvers import StochasticRun, new_optimizer, run_lbfgs
 

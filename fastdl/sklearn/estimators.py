@@ -11,7 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 from sklearn.utils.validation import column_or_1d
 
-from fastdl._types import Array
+from fastdl._core.types import Array
 from fastdl.mlp import prediction
 from fastdl.mlp.inputs import Matrix
 from fastdl.mlp.targets import encode_values

@@ -12,12 +12,12 @@ import numpy as np
 import scipy.optimize
 from sklearn.exceptions import ConvergenceWarning
 
-from fastdl._state import copy_into
-from fastdl._types import Array
-from fastdl.mlp.blas import Cuts, own_threads
+from fastdl._core.state import copy_into
+from fastdl._core.types import Array
+from fastdl.dense.blas import Cuts, own_threads
+from fastdl.dense.network import Arrays
 from fastdl.mlp.descent import Descent
 from fastdl.mlp.interrupts import deferred_interrupts
-from fastdl.mlp.network import Arrays
 from fastdl.optim import SGD, Adam, Optimizer
 
 # An estimator of ours, whose fitted attributes the solvers fill.

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from fastdl._kernels import batchnorm as kernels
-from fastdl._kernels.running import accumulate
+from fastdl.norm import _batchnorm as kernels
+from fastdl.norm._running import accumulate
 from fastdl.torch.bridge import PLAIN_TYPES, array_of, has_memory, is_traced, optional_array, team
 
 Model = TypeVar("Model")

@@ -7,9 +7,9 @@ import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
-from fastdl._kernels.dlpack import Exchange
-from fastdl._kernels.runtime import Team
-from fastdl._types import Array
+from fastdl._core.dlpack import Exchange
+from fastdl._core.runtime import Team
+from fastdl._core.types import Array
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # A subclass may not mean what its memory says.
 FLOATS = (torch.float32, torch.float64)

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from fastdl._kernels.rules import AdamRule, RmspropRule, Rule, SgdRule
-from fastdl._kernels.tensors import step_all
+from fastdl.optim._rules import AdamRule, RmspropRule, Rule, SgdRule
+from fastdl.optim._tensors import step_all
 from fastdl.torch.bridge import PLAIN_TYPES, exchange, is_plain, is_traced, team
 
 Group = dict[str, Any]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import fastdl
 from fastdl import reference
-from fastdl._kernels.elementwise import plan_chunks
+from fastdl.optim._elementwise import plan_chunks
 from tests import awkward
 from tests.awkward import normal
 from tests.checks import assert_same_bits, exact_norm

@@ -27,7 +27,7 @@ def test_all_work_in_any_order_of_import(order):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks ldd")
 def test_no_openmp_runtime_is_linked():
-    modules = list(Path(fastdl.__file__).parent.glob("_kernels/*.so"))
+    modules = list(Path(fastdl.__file__).parent.glob("*/*.so"))
     linked = subprocess.run(["ldd", *modules], capture_output=True, text=True, check=True).stdout
     assert "libc.so" in linked
     assert not any(name in linked for name in ("libgomp", "libomp", "libiomp"))

@@ -1,0 +1,1 @@
+"""What every topic builds on: argument checks, output memory, nested containers and the runtime."""

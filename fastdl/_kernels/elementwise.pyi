@@ -1,6 +1,0 @@
-from collections.abc import Sequence
-
-from fastdl._types import Array
-
-def sum_of_squares(arrays: Sequence[Array]) -> float: ...
-def plan_chunks(size: int) -> tuple[int, int]: ...

@@ -1,5 +1,0 @@
-from fastdl._types import Array
-
-def multiply(
-    a: Array, b: Array, out: Array, strips: int, in_blocks: bool, by_rows: bool = False
-) -> None: ...

@@ -1,0 +1,1 @@
+"""Shuffling, gathering rows, and mini-batches."""

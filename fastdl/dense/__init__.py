@@ -1,0 +1,1 @@
+"""A chain of dense layers: its forward and backward passes, over arrays that its caller owns."""

@@ -1,0 +1,1 @@
+"""Batch normalization as functions and as a layer, folding it into weights, and standardizing."""

@@ -1,0 +1,6 @@
+from collections.abc import Sequence
+
+from fastdl._core.types import Array
+
+def sum_of_squares(arrays: Sequence[Array]) -> float: ...
+def plan_chunks(size: int) -> tuple[int, int]: ...

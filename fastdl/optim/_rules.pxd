@@ -1,0 +1,13 @@
+from fastdl._core.loops cimport fdl_scalars
+
+
+cdef class Rule:
+    cdef int formula
+    cdef readonly tuple state_names
+    cdef double eps
+    cdef bint decoupled_decay, maximize, check_finite
+
+    cdef int share(self, object decoupled_decay, object maximize, object check_finite) except -1
+    cdef int check_eps(self, int precision, str name) except -1
+    cdef fdl_scalars scalars(self, double lr, double weight_decay, Py_ssize_t step) noexcept
+    cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept

@@ -1,0 +1,138 @@
+"""Each optimizer's settings, checked, and turned into the scalars of one of the shared loops."""
+
+from libc.float cimport DBL_MIN, FLT_MIN
+from libc.math cimport pow, sqrt
+
+from fastdl._core.loops cimport FDL_ADAM, FDL_FLOAT32, FDL_RMSPROP, FDL_SGD
+from fastdl._core.scalars cimport flag, fraction, non_negative, positive, proportion
+
+
+cdef class Rule:
+    """`state_names` names the loop's three state arrays, with None for those not needed."""
+
+    def __cinit__(self):
+        self.eps = 1
+
+    cdef int share(self, object decoupled_decay, object maximize, object check_finite) except -1:
+        self.decoupled_decay = flag(decoupled_decay, "decoupled_decay")
+        self.maximize = flag(maximize, "maximize")
+        self.check_finite = flag(check_finite, "check_finite")
+        return 0
+
+    cdef int check_eps(self, int precision, str name) except -1:
+        least = FLT_MIN if precision == FDL_FLOAT32 else DBL_MIN
+        if self.eps < least:
+            raise ValueError(
+                f"eps={self.eps} vanishes in the dtype of {name}, so that a zero gradient would "
+                f"give 0/0; use at least {least:.1e}"
+            )
+        return 0
+
+    cdef fdl_scalars scalars(self, double lr, double weight_decay, Py_ssize_t step) noexcept:
+        cdef fdl_scalars scalars = fdl_scalars(
+            grad_scale=-1 if self.maximize else 1,
+            weight_decay=0 if self.decoupled_decay else weight_decay,
+            shrink=1 - lr * weight_decay if self.decoupled_decay else 1,
+            keep1=0, take1=1, keep2=0, take2=1, nesterov_velocity=0, nesterov_grad=0,
+            eps_inside=0, root_scale=1, eps=self.eps, rate=lr,
+        )
+        self.fill(&scalars, lr, step)
+        return scalars
+
+    cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+        pass
+
+
+cdef class SgdRule(Rule):
+    cdef double momentum, dampening
+    cdef bint nesterov, lr_in_velocity
+
+    def __init__(
+        self, momentum, dampening, nesterov, lr_in_velocity, decoupled_decay, maximize, check_finite
+    ):
+        self.share(decoupled_decay, maximize, check_finite)
+        self.formula = FDL_SGD
+        self.momentum = non_negative(momentum, "momentum")
+        self.dampening = proportion(dampening, "dampening")
+        self.nesterov = flag(nesterov, "nesterov")
+        self.lr_in_velocity = flag(lr_in_velocity, "lr_in_velocity")
+        self.state_names = ("velocity", None, None) if self.momentum else (None, None, None)
+
+    cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+        cdef double gain = 1
+        if not self.momentum:
+            return
+        if self.lr_in_velocity:
+            gain, scalars.rate = lr, 1
+        scalars.keep1 = 0 if step == 1 else self.momentum
+        scalars.take1 = gain if step == 1 else gain * (1 - self.dampening)
+        if self.nesterov:
+            scalars.nesterov_velocity, scalars.nesterov_grad = self.momentum, gain
+
+
+cdef class MomentumRule(Rule):
+    cdef double beta
+
+    def __init__(self, beta, decoupled_decay, maximize, check_finite):
+        self.share(decoupled_decay, maximize, check_finite)
+        self.formula = FDL_SGD
+        self.beta = fraction(beta, "beta")
+        self.state_names = ("velocity", None, None)
+
+    cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+        scalars.keep1, scalars.take1 = self.beta, 1 - self.beta
+
+
+cdef class RmspropRule(Rule):
+    cdef double beta, momentum
+    cdef bint eps_inside_root, lr_in_velocity
+
+    def __init__(
+        self, beta, eps, eps_inside_root, centered, momentum, lr_in_velocity,
+        decoupled_decay, maximize, check_finite,
+    ):
+        self.share(decoupled_decay, maximize, check_finite)
+        self.formula = FDL_RMSPROP
+        self.beta = fraction(beta, "beta")
+        self.eps = positive(eps, "eps")
+        self.eps_inside_root = flag(eps_inside_root, "eps_inside_root")
+        self.momentum = non_negative(momentum, "momentum")
+        self.lr_in_velocity = flag(lr_in_velocity, "lr_in_velocity")
+        self.state_names = (
+            "mean_square",
+            "mean_grad" if flag(centered, "centered") else None,
+            "velocity" if self.momentum else None,
+        )
+
+    cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+        scalars.keep1, scalars.keep2, scalars.take2 = self.momentum, self.beta, 1 - self.beta
+        if self.eps_inside_root:
+            scalars.eps_inside, scalars.eps = self.eps, 0
+        if self.momentum and self.lr_in_velocity:
+            scalars.take1, scalars.rate = lr, 1
+
+
+cdef class AdamRule(Rule):
+    cdef double beta1, beta2
+    cdef bint eps_before_correction
+
+    def __init__(
+        self, beta1, beta2, eps, amsgrad, eps_before_correction,
+        decoupled_decay, maximize, check_finite,
+    ):
+        self.share(decoupled_decay, maximize, check_finite)
+        self.formula = FDL_ADAM
+        self.beta1, self.beta2 = fraction(beta1, "beta1"), fraction(beta2, "beta2")
+        self.eps = positive(eps, "eps")
+        self.eps_before_correction = flag(eps_before_correction, "eps_before_correction")
+        self.state_names = ("m", "v", "max_v") if flag(amsgrad, "amsgrad") else ("m", "v", None)
+
+    cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+        cdef double root_correction = sqrt(1 - pow(self.beta2, step))
+        scalars.keep1, scalars.take1 = self.beta1, 1 - self.beta1
+        scalars.keep2, scalars.take2 = self.beta2, 1 - self.beta2
+        scalars.rate = lr / (1 - pow(self.beta1, step))
+        if self.eps_before_correction:
+            scalars.rate *= root_correction
+        else:
+            scalars.root_scale = 1 / root_correction

@@ -1,0 +1,41 @@
+from collections.abc import Sequence
+
+from numpy.typing import ArrayLike
+
+from fastdl._core.types import Array, Nested, Rate
+from fastdl.optim._parameters import Model
+from fastdl.optim._rules import Rule
+
+def update_one(
+    rule: Rule,
+    param: Array,
+    grad: ArrayLike,
+    state: tuple[Array | None, Array | None, Array | None],
+    step: int,
+    lr: float,
+    weight_decay: float,
+) -> None: ...
+
+class Stepper(Model):
+    lr: Rate
+    def _configure(
+        self,
+        rule: Rule,
+        state: tuple[tuple[Array, ...] | None, ...],
+        decays: Sequence[float],
+        max_grad_norm: float | None,
+        steps: int,
+        skipped: Sequence[int],
+    ) -> None: ...
+    @property
+    def _skipped(self) -> list[int]: ...
+    @property
+    def params(self) -> Nested: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def grad_norm(self) -> float | None: ...
+    @property
+    def current_lr(self) -> float: ...
+    def _set_l2(self, l2: float, count: int) -> None: ...
+    def step(self, grads: Nested) -> None: ...
