@@ -26,7 +26,7 @@ LOOPS = {
     "norm/batchnorm": (32, 64),
     "norm/feature_math": (32, 64),
     "optim/optim": (32, 64),
-    "optim/tile": (32, 64),
+    "core/tile": (32, 64),
 }
 # No contraction into FMA: results equal NumPy's bit for bit. Without errno and traps, square roots
 # and conditionals vectorize; neither changes a value.
@@ -35,7 +35,7 @@ FLAGS += ["-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
 
 # The one module that links the pool and the loops; the others reach them through it.
 RUNTIME = "fastdl._core.runtime"
-RUNTIME_SOURCES = ["src_c/dispatch.c", *glob("src_c/platform/*.c"), *glob("src_c/threads/*.c")]
+RUNTIME_SOURCES = ["src_c/core/dispatch.c", *glob("src_c/platform/*.c"), *glob("src_c/threads/*.c")]
 
 
 class BuildWithLoops(build_ext):

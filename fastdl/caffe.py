@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 
 from fastdl._core.arrays import real_array
-from fastdl._core.scalars import flag, non_negative, proportion
+from fastdl._core.scalars import check_flag, check_non_negative, check_unit_interval
+from fastdl._core.settings import optional
 from fastdl._core.state import copy_into
 from fastdl._core.types import Array
 from fastdl.norm import _batchnorm as kernels
 from fastdl.norm._running import accumulate
-from fastdl.norm.base import Affine, Layer, Linked, feature_zeros, optional
+from fastdl.norm.base import Affine, Layer, Linked, feature_zeros
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -68,9 +69,9 @@ class BatchNorm(_CaffeLayer):
     """
 
     _checks = {  # noqa: RUF012
-        "moving_average_fraction": proportion,
-        "eps": non_negative,
-        "use_global_stats": optional(flag),
+        "moving_average_fraction": check_unit_interval,
+        "eps": check_non_negative,
+        "use_global_stats": optional(check_flag),
     }
     _stored = ("mean_sum", "var_sum", "weight_sum")
     mean_sum, var_sum, weight_sum = (Linked("_sums", name) for name in _stored)
@@ -116,7 +117,7 @@ class BatchNorm(_CaffeLayer):
     def forward(self, x: ArrayLike, *, training: bool) -> Array:
         """Normalizes x, which must stay unchanged until `backward`."""
         self._saved.clear()
-        testing = not flag(training, "training")
+        testing = not check_flag(training, "training")
         stored = testing if self.use_global_stats is None else self.use_global_stats
         mean, var = (self.mean, self.var) if stored else (None, None)
         y, saved = kernels.forward(x, None, None, 1, self.eps, False, mean, var, None, True)
@@ -140,7 +141,7 @@ class Scale(Affine, _CaffeLayer):
     `backward` overwrites `dgamma` and `dbeta`; `diffs` lists them as `blobs` lists the parameters.
     """
 
-    _checks = {"bias_term": flag}  # noqa: RUF012
+    _checks = {"bias_term": check_flag}  # noqa: RUF012
     _stored = ("gamma", "beta")
 
     bias_term: bool

@@ -16,8 +16,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from fastdl._core import scalars
-from fastdl._core.scalars import flag, integer, non_negative, positive
+from fastdl._core.scalars import (
+    check_flag,
+    check_integer,
+    check_non_negative,
+    check_positive,
+    check_rate,
+)
 from fastdl._core.state import check_keys
 from fastdl._core.types import Rate
 
@@ -43,7 +48,7 @@ class Schedule(Generic[Value]):
         self._name, self._formula, self._arguments = name, formula, arguments
 
     def __call__(self, step: int) -> Value:
-        return self._formula(integer(step, "step", 0))
+        return self._formula(check_integer(step, "step", 0))
 
     def __repr__(self) -> str:
         function, dot, part = self._name.partition(".")
@@ -68,8 +73,11 @@ def _decay(
     decay_steps: int,
     staircase: bool,
 ) -> Schedule[float]:
-    lr, decay_rate = non_negative(lr, "lr"), non_negative(decay_rate, "decay_rate")
-    decay_steps, staircase = integer(decay_steps, "decay_steps", 1), flag(staircase, "staircase")
+    lr, decay_rate = check_non_negative(lr, "lr"), check_non_negative(decay_rate, "decay_rate")
+    decay_steps, staircase = (
+        check_integer(decay_steps, "decay_steps", 1),
+        check_flag(staircase, "staircase"),
+    )
 
     def rate(k: int) -> float:
         return lr * factor(decay_rate, k // decay_steps if staircase else k / decay_steps)
@@ -111,9 +119,9 @@ def polynomial(
 
     With `cycle`, D instead grows to the next multiple of decay_steps whenever k passes it.
     """
-    lr, end_lr = non_negative(lr, "lr"), non_negative(end_lr, "end_lr")
-    decay_steps = integer(decay_steps, "decay_steps", 1)
-    power, cycle = positive(power, "power"), flag(cycle, "cycle")
+    lr, end_lr = check_non_negative(lr, "lr"), check_non_negative(end_lr, "end_lr")
+    decay_steps = check_integer(decay_steps, "decay_steps", 1)
+    power, cycle = check_positive(power, "power"), check_flag(cycle, "cycle")
 
     def rate(k: int) -> float:
         span = decay_steps * max(1, -(-k // decay_steps)) if cycle else decay_steps
@@ -126,8 +134,8 @@ def polynomial(
 
 def piecewise(boundaries: Sequence[int], values: Sequence[float]) -> Schedule[float]:
     """values[0] while k < boundaries[0], then values[1] while k < boundaries[1], and so on."""
-    steps = [integer(step, "a boundary", 0) for step in boundaries]
-    rates = [non_negative(value, "a value") for value in values]
+    steps = [check_integer(step, "a boundary", 0) for step in boundaries]
+    rates = [check_non_negative(value, "a value") for value in values]
     if len(rates) != len(steps) + 1:
         raise ValueError(f"{len(steps)} boundaries need {len(steps) + 1} values, not {len(rates)}")
     if any(early >= late for early, late in itertools.pairwise(steps)):
@@ -139,8 +147,8 @@ def piecewise(boundaries: Sequence[int], values: Sequence[float]) -> Schedule[fl
 
 def cosine(lr: float, decay_steps: int, *, end_lr: float = 0.0) -> Schedule[float]:
     """Half a cosine from lr at k = 0 to end_lr at k = decay_steps, and then end_lr."""
-    lr, end_lr = non_negative(lr, "lr"), non_negative(end_lr, "end_lr")
-    decay_steps = integer(decay_steps, "decay_steps", 1)
+    lr, end_lr = check_non_negative(lr, "lr"), check_non_negative(end_lr, "end_lr")
+    decay_steps = check_integer(decay_steps, "decay_steps", 1)
 
     def rate(k: int) -> float:
         return end_lr + (lr - end_lr) * (1 + math.cos(math.pi * min(k / decay_steps, 1))) / 2
@@ -153,7 +161,7 @@ def warmup(schedule: Rate, steps: int) -> Schedule[float]:
 
     No update is wasted at rate 0: the first has 1/steps of the full rate.
     """
-    schedule, steps = scalars.rate(schedule, "schedule"), integer(steps, "steps", 0)
+    schedule, steps = check_rate(schedule, "schedule"), check_integer(steps, "steps", 0)
 
     def rate(k: int) -> float:
         return _at(schedule, 0) * ((k + 1) / steps) if k < steps else _at(schedule, k - steps)
@@ -187,10 +195,13 @@ def grow_batch(
     >>> [size(epoch) for epoch in range(3)], [lr(k) for k in (0, 10, 15)]
     ([10, 20, 20], [0.8, 0.8, 0.4])
     """
-    schedule, batch_size = scalars.rate(schedule, "schedule"), integer(batch_size, "batch_size", 1)
-    max_batch_size = integer(max_batch_size, "max_batch_size", batch_size)
-    num_samples = integer(num_samples, "num_samples", 1)
-    drop_last, merge_last = flag(drop_last, "drop_last"), flag(merge_last, "merge_last")
+    schedule, batch_size = (
+        check_rate(schedule, "schedule"),
+        check_integer(batch_size, "batch_size", 1),
+    )
+    max_batch_size = check_integer(max_batch_size, "max_batch_size", batch_size)
+    num_samples = check_integer(num_samples, "num_samples", 1)
+    drop_last, merge_last = check_flag(drop_last, "drop_last"), check_flag(merge_last, "merge_last")
     largest = max(batch_size, min(max_batch_size, num_samples))
 
     def length(size: int) -> int:

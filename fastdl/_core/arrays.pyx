@@ -1,8 +1,10 @@
 """The rules for arrays that are read and arrays that are written. Every driver applies them."""
 
-from fastdl._core.scalars cimport integer
+from fastdl._core.scalars cimport check_integer
 
 import numpy as np
+
+from fastdl._core.tables import refuse_non_numeric_column
 
 cnp.import_array()
 
@@ -53,6 +55,7 @@ cpdef ndarray real_array(object value, str name):
         array = any_array(array.tolist(), name) if cnp.PyArray_SIZE(array) else array.astype(float)
     if cnp.PyArray_ISFLOAT(array) or cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array):
         return array
+    refuse_non_numeric_column(value, name)
     found = array.dtype if cnp.PyArray_NDIM(array) else type(value).__name__
     raise TypeError(f"{name} must hold real numbers, not {found}")
 
@@ -151,7 +154,7 @@ cdef ndarray check_packed(
 
 
 cdef int axis_of(object array, int ndim, object axis, str name) except -1:
-    cdef Py_ssize_t index = integer(axis, "axis", -MAX_DIMS)
+    cdef Py_ssize_t index = check_integer(axis, "axis", -MAX_DIMS)
     if not -ndim <= index < ndim:
         raise ValueError(f"axis {index} is out of range for {name}, which has shape {array.shape}")
     return index + ndim if index < 0 else index

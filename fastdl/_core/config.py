@@ -7,7 +7,7 @@ import numpy as np
 
 from fastdl._core import outputs, runtime
 from fastdl._core.cpus import usable_cpus
-from fastdl._core.scalars import integer
+from fastdl._core.scalars import check_integer
 
 
 def set_num_threads(n: int) -> None:
@@ -17,7 +17,7 @@ def set_num_threads(n: int) -> None:
     allow, at most `OMP_NUM_THREADS`. No result depends on it, but for the rounding of `MLP`'s
     matrix products.
     """
-    runtime.set_threads(integer(n, "n", 1))
+    runtime.set_threads(check_integer(n, "n", 1))
 
 
 def get_num_threads() -> int:
@@ -27,7 +27,7 @@ def get_num_threads() -> int:
 
 def set_output_cache(max_bytes: int) -> None:
     """Bounds the memory that freed outputs keep for reuse: 256 MiB by default, and 0 for none."""
-    outputs.set_limit(integer(max_bytes, "max_bytes", 0))
+    outputs.set_limit(check_integer(max_bytes, "max_bytes", 0))
 
 
 def clear_output_cache() -> None:

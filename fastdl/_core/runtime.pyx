@@ -3,7 +3,7 @@
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 
 
-cdef extern from "loops.h" nogil:
+cdef extern from "core/loops.h" nogil:
     const fdl_isa* fdl_supported_isa(int index)
 
 cdef extern from "threads/pool.h" nogil:
@@ -87,7 +87,7 @@ def get_isa():
 
 
 def vector_bytes():
-    return chosen.optim[0].vector_bytes
+    return chosen.vector_bytes[0]
 
 
 def set_isa(name):

@@ -1,4 +1,4 @@
-"""Checks of single numbers, with errors that name the argument."""
+"""Checks of single numbers. Each returns the value, or raises an error that names the argument."""
 
 from cpython.float cimport PyFloat_AsDouble
 from cpython.number cimport PyNumber_Index
@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 
-cpdef double finite(object value, str name) except? -1:
+cpdef double check_real(object value, str name) except? -1:
     cdef double number
     try:
         if type(value) is not float and isinstance(value, np.complexfloating):
@@ -25,8 +25,8 @@ cpdef double finite(object value, str name) except? -1:
     return number
 
 
-cpdef double non_negative(object value, str name) except? -1:
-    cdef double number = finite(value, name)
+cpdef double check_non_negative(object value, str name) except? -1:
+    cdef double number = check_real(value, name)
     if number < 0:
         raise ValueError(f"{name} must be at least 0, not {value}")
     if number > FLT_MAX:
@@ -34,34 +34,34 @@ cpdef double non_negative(object value, str name) except? -1:
     return number
 
 
-cpdef double positive(object value, str name) except? -1:
-    cdef double number = finite(value, name)
+cpdef double check_positive(object value, str name) except? -1:
+    cdef double number = check_real(value, name)
     if number <= 0:
         raise ValueError(f"{name} must be above 0, not {value}")
     return number
 
 
-cpdef double fraction(object value, str name) except? -1:
-    """A weight of the past in an average, which at 1 would never move."""
-    cdef double number = non_negative(value, name)
+cpdef double check_below_one(object value, str name) except? -1:
+    """From 0 up to, but not including, 1. An average whose decay was 1 would never move."""
+    cdef double number = check_non_negative(value, name)
     if number >= 1:
         raise ValueError(f"{name} must be below 1, not {value}")
     return number
 
 
-cpdef double proportion(object value, str name) except? -1:
-    cdef double number = non_negative(value, name)
+cpdef double check_unit_interval(object value, str name) except? -1:
+    cdef double number = check_non_negative(value, name)
     if number > 1:
         raise ValueError(f"{name} must be at most 1, not {value}")
     return number
 
 
-cpdef object rate(object value, str name):
-    """A number from 0, or a schedule of them."""
-    return value if callable(value) else non_negative(value, name)
+cpdef object check_rate(object value, str name):
+    """A learning rate: a number of at least 0, or a function that returns one."""
+    return value if callable(value) else check_non_negative(value, name)
 
 
-cpdef Py_ssize_t integer(object value, str name, Py_ssize_t least) except? -1:
+cpdef Py_ssize_t check_integer(object value, str name, Py_ssize_t least) except? -1:
     cdef Py_ssize_t number
     try:
         if isinstance(value, bool):
@@ -76,7 +76,7 @@ cpdef Py_ssize_t integer(object value, str name, Py_ssize_t least) except? -1:
     return number
 
 
-cpdef bint flag(object value, str name) except -1:
+cpdef bint check_flag(object value, str name) except -1:
     # Truthiness would read the text "False" as True.
     if value is True or value is False:
         return value is True
@@ -85,11 +85,12 @@ cpdef bint flag(object value, str name) except -1:
     raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def size_or_schedule(value, str name):
-    return value if callable(value) else integer(value, name, 1)
+def check_batch_size(value, str name):
+    return value if callable(value) else check_integer(value, name, 1)
 
 
-def size_in(batch_size, epoch):
+def batch_size_at(batch_size, epoch):
+    """The size in that epoch, whether `batch_size` is a number or a function of the epoch."""
     if callable(batch_size):
-        return integer(batch_size(epoch), f"batch_size({epoch})", 1)
+        return check_integer(batch_size(epoch), f"batch_size({epoch})", 1)
     return batch_size

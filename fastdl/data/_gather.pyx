@@ -5,10 +5,11 @@ cimport numpy as cnp
 from cpython.pystate cimport PyThreadState
 
 from fastdl._core.arrays cimport any_array, axis_of, memory_order, writable_array
-from fastdl._core.loops cimport CACHE_LINE, ceil_div, fdl_gather_loops, fdl_rows, round_up
+from fastdl._core.loops cimport CACHE_LINE, ceil_div, round_up
 from fastdl._core.outputs cimport new_output, should_stream
 from fastdl._core.overlap cimport check_apart
 from fastdl._core.runtime cimport isa, parallel, release_gil, restore_gil
+from fastdl.data._loops cimport fdl_gather_loops, fdl_gather_loops_of, fdl_rows
 
 import sys
 
@@ -173,7 +174,7 @@ cdef class Source:
         cdef size_t row_bytes, cell_step
         cdef PyThreadState* state
         cdef int k
-        job.loops, job.target, job.source = isa().gather, target.data, source.data
+        job.loops, job.target, job.source = fdl_gather_loops_of(isa()), target.data, source.data
         job.indices, job.count, job.known = indices, target.shape[self.axis], known
         plan_axes(&job, target, source, self.axis, self.axes)
         job.rows.prefetching = cnp.PyArray_NBYTES(source) > NEAR_BYTES
@@ -217,7 +218,7 @@ cdef ndarray checked_indices(ndarray indices, Py_ssize_t rows):
     ):
         packed = indices.astype(np.int64, order="C").reshape(-1)
         wrapped = cnp.PyArray_ISUNSIGNED(indices) and packed.min(initial=0) < 0
-    if wrapped or not isa().gather.in_range(<const int64_t*>packed.data, packed.shape[0], rows):
+    if wrapped or not fdl_gather_loops_of(isa()).in_range(<const int64_t*>packed.data, packed.shape[0], rows):
         worst = int(indices.max()) if int(indices.max()) >= rows else int(indices.min())
         raise IndexError(f"index {worst} is out of range for {rows} rows")
     return packed

@@ -10,7 +10,7 @@ from numpy cimport ndarray
 
 from fastdl._core.outputs cimport new_output
 from fastdl._core.runtime cimport release_gil, restore_gil
-from fastdl._core.scalars cimport integer
+from fastdl._core.scalars cimport check_integer
 
 import operator
 import os
@@ -116,7 +116,7 @@ cpdef uint64_t first_state(object seed, uint64_t epoch) except? 0:
 
 
 def permutation(n, seed, uint64_t epoch):
-    cdef cnp.npy_intp size = integer(n, "n", 0)
+    cdef cnp.npy_intp size = check_integer(n, "n", 0)
     cdef uint64_t state = first_state(resolve_seed(seed), epoch)
     cdef int axis = 0
     cdef ndarray order = new_output(1, &size, &axis, cnp.PyArray_DescrFromType(cnp.NPY_INT64))

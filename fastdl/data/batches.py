@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastdl import schedules
-from fastdl._core.scalars import flag, integer, size_in, size_or_schedule
+from fastdl._core.scalars import batch_size_at, check_batch_size, check_flag, check_integer
 from fastdl._core.state import check_keys
 from fastdl._core.types import Array, Seed, State
 from fastdl.data._epoch import Cursor, Dataset, Epoch
@@ -54,7 +54,7 @@ class Batches:
         shard: tuple[int, int] | None = None,
     ) -> None:
         self._data = Dataset(arrays, axis)
-        self._reuse = flag(reuse, "reuse")
+        self._reuse = check_flag(reuse, "reuse")
         self._rank, self._world_size = (0, 1) if shard is None else _checked_shard(shard)
         if shard is not None and seed is None and shuffle:
             raise ValueError("shard needs a seed, the same on all ranks, to give them one order")
@@ -65,9 +65,9 @@ class Batches:
         self, batch_size: BatchSize, seed: Seed, shuffle: bool, drop_last: bool, merge_last: bool
     ) -> None:
         flags = (
-            flag(shuffle, "shuffle"),
-            flag(drop_last, "drop_last"),
-            flag(merge_last, "merge_last"),
+            check_flag(shuffle, "shuffle"),
+            check_flag(drop_last, "drop_last"),
+            check_flag(merge_last, "merge_last"),
         )
         if drop_last and merge_last:
             raise ValueError("a short last batch can be dropped or merged, but not both")
@@ -96,7 +96,7 @@ class Batches:
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._move_to(integer(epoch, "epoch", 0), 0)
+        self._move_to(check_integer(epoch, "epoch", 0), 0)
 
     @property
     def batch_size(self) -> BatchSize:
@@ -105,7 +105,7 @@ class Batches:
 
     @batch_size.setter
     def batch_size(self, size: BatchSize) -> None:
-        self._batch_size = size_or_schedule(size, "batch_size")
+        self._batch_size = check_batch_size(size, "batch_size")
 
     @property
     def seed(self) -> int:
@@ -136,12 +136,14 @@ class Batches:
     def __len__(self) -> int:
         """The number of batches in the whole of the epoch being iterated, or else of the next."""
         moved_on = self._running is not None and (self._running.ended or self._running.dropped)
-        return self._cut(self._data.rows, size_in(self._batch_size, self._epoch + moved_on))[0]
+        return self._cut(self._data.rows, batch_size_at(self._batch_size, self._epoch + moved_on))[
+            0
+        ]
 
     def __iter__(self) -> Iterator[Any]:
         rows = self._data.rows
         epoch, start = (self._epoch + 1, 0) if self._running else (self._epoch, self._position)
-        size = size_in(self._batch_size, epoch)
+        size = batch_size_at(self._batch_size, epoch)
         count, used = self._cut(rows - start, size)
         order: Array = (
             permutation(rows, self._seed, epoch)
@@ -184,8 +186,8 @@ class Batches:
         rows = self._data.rows
         if state["rows"] != rows:
             raise ValueError(f"state is of {state['rows']} rows, but the arrays have {rows}")
-        epoch = integer(state["epoch"], "state['epoch']", 0)
-        position = integer(state["position"], "state['position']", 0)
+        epoch = check_integer(state["epoch"], "state['epoch']", 0)
+        position = check_integer(state["position"], "state['position']", 0)
         if position > rows:
             raise ValueError(f"state['position'] is {position}, past the {rows} rows")
         if state["seed"] is None:
@@ -208,7 +210,7 @@ class Batches:
 def _checked_shard(shard: tuple[int, int]) -> tuple[int, int]:
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         raise TypeError(f"shard must be (rank, world_size), not {shard!r}")
-    rank, world_size = integer(shard[0], "rank", 0), integer(shard[1], "world_size", 1)
+    rank, world_size = check_integer(shard[0], "rank", 0), check_integer(shard[1], "world_size", 1)
     if rank >= world_size:
         raise ValueError(f"rank must be below world_size, but shard is {shard}")
     return rank, world_size

@@ -6,7 +6,10 @@ from libc.stdint cimport int64_t, uint64_t
 from numpy cimport ndarray
 
 from fastdl._core.arrays cimport check_packed, precision_of, writable_floats
-from fastdl._core.loops cimport (
+from fastdl._core.loops cimport ceil_div
+from fastdl._core.runtime cimport Task, isa, parallel, release_gil, restore_gil
+from fastdl._core.scalars cimport check_below_one
+from fastdl.dense._loops cimport (
     FDL_BINARY,
     FDL_IDENTITY,
     FDL_MAX_BIAS_COLUMNS,
@@ -16,13 +19,11 @@ from fastdl._core.loops cimport (
     FDL_SOFTMAX,
     FDL_SQUARED,
     FDL_TANH,
-    ceil_div,
     fdl_activation,
     fdl_dense_loops,
+    fdl_dense_loops_of,
     fdl_loss,
 )
-from fastdl._core.runtime cimport Task, isa, parallel, release_gil, restore_gil
-from fastdl._core.scalars cimport fraction
 
 cnp.import_array()
 
@@ -72,7 +73,7 @@ cdef ndarray begin(Job* job, object values):
     cdef ndarray matrix = writable_floats(values, "values")
     if matrix.ndim != 2 or not cnp.PyArray_ISCARRAY(matrix) or not matrix.shape[1]:
         raise ValueError("values must be a C-ordered matrix with columns")
-    job.loops, job.total = isa().dense[precision_of(matrix)], matrix.shape[0]
+    job.loops, job.total = fdl_dense_loops_of(isa(), precision_of(matrix)), matrix.shape[0]
     job.chunk_size = max(ceil_div(CHUNK_VALUES, matrix.shape[1]), ceil_div(job.total, MAX_CHUNKS))
     return matrix
 
@@ -95,7 +96,7 @@ cdef size_t run(Task task, Job* job, ndarray matrix) noexcept:
 
 
 cdef fdl_activation describe(ndarray h, str kind, object dropout, uint64_t key) except *:
-    cdef double rate = fraction(dropout, "dropout")
+    cdef double rate = check_below_one(dropout, "dropout")
     return fdl_activation(ACTIVATIONS[kind], h.data, NULL, NULL, h.shape[0], h.shape[1], rate, key)
 
 

@@ -6,10 +6,11 @@ from libc.math cimport sqrt
 from numpy cimport ndarray
 
 from fastdl._core.arrays cimport MAX_DIMS, float_dtype, precision_of
-from fastdl._core.loops cimport ceil_div, fdl_draw, fdl_draw_loops
+from fastdl._core.loops cimport ceil_div
 from fastdl._core.outputs cimport new_output
 from fastdl._core.runtime cimport isa, parallel, release_gil, restore_gil
-from fastdl._core.scalars cimport integer
+from fastdl._core.scalars cimport check_integer
+from fastdl.init._loops cimport fdl_draw, fdl_draw_loops, fdl_draw_loops_of
 
 import numpy as np
 
@@ -53,12 +54,12 @@ def draw(double in_share, double out_share, shape, layout, distribution, rng, dt
     if ndim > MAX_DIMS:
         raise ValueError(f"shape has {ndim} dimensions, which no array can have")
     for k in range(ndim):
-        sizes[k], axes[k] = integer(lengths[k], "a length in shape", 1), k
+        sizes[k], axes[k] = check_integer(lengths[k], "a length in shape", 1), k
     inputs, outputs = weight_axes(ndim, layout)
     if distribution not in ("normal", "uniform"):
         raise ValueError(f'distribution must be "normal" or "uniform", not {distribution!r}')
     cdef ndarray weights = new_output(ndim, sizes, axes, float_dtype(dtype))
-    job.loops, job.size = isa().draw[precision_of(weights)], cnp.PyArray_SIZE(weights)
+    job.loops, job.size = fdl_draw_loops_of(isa(), precision_of(weights)), cnp.PyArray_SIZE(weights)
     job.draw = fdl_draw(
         weights.data,
         np.random.default_rng(rng).bit_generator.random_raw(),

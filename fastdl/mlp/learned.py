@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastdl._core.buffers import new_weights
-from fastdl._core.scalars import finite, flag, integer
+from fastdl._core.scalars import check_flag, check_integer, check_real
 from fastdl._core.state import check_keys, copy_into
 from fastdl._core.tree import Tree
 from fastdl._core.types import Array, State
@@ -22,8 +22,11 @@ class Progress:
     def __init__(
         self, rows: int = 0, position: int = 0, cost: float = 0, weight: float = 0
     ) -> None:
-        self.rows, self.position = integer(rows, "rows", 0), integer(position, "position", 0)
-        self.cost, self.weight = finite(cost, "cost"), finite(weight, "weight")
+        self.rows, self.position = (
+            check_integer(rows, "rows", 0),
+            check_integer(position, "position", 0),
+        )
+        self.cost, self.weight = check_real(cost, "cost"), check_real(weight, "weight")
 
 
 class Learned:
@@ -89,7 +92,7 @@ class Learned:
         self.restore_arrays(state["arrays"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.progress = Progress(**state["progress"])
-        self.flat_targets = flag(state["flat_targets"], "flat_targets")
+        self.flat_targets = check_flag(state["flat_targets"], "flat_targets")
         self.columns = state["columns"] and list(state["columns"])
         if (classes := state["classes"]) is not None:
             self.classes = (

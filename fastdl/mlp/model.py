@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastdl import storage
-from fastdl._core.scalars import integer
+from fastdl._core.scalars import check_integer
 from fastdl._core.state import check_keys, copy_for
 from fastdl.dense.network import Arrays, Placement
 from fastdl.mlp import data, prediction, settings, targets
@@ -146,9 +146,9 @@ class MLP:
         Raises:
             DivergenceError: The cost, a gradient or a weight is no longer finite.
         """
-        epochs = integer(epochs, "epochs", 0)
+        epochs = check_integer(epochs, "epochs", 0)
         if early_stopping is not None:
-            early_stopping = integer(early_stopping, "early_stopping", 1)
+            early_stopping = check_integer(early_stopping, "early_stopping", 1)
         if early_stopping and validation_data is None:
             raise ValueError("early_stopping needs validation_data")
         if validation_data is not None and len(validation_data) not in (2, 3):

@@ -8,11 +8,18 @@ import numpy as np
 
 from fastdl import init, schedules
 from fastdl._core.arrays import float_dtype
-from fastdl._core.scalars import flag, fraction, integer, non_negative, rate, size_or_schedule
+from fastdl._core.scalars import (
+    check_batch_size,
+    check_below_one,
+    check_flag,
+    check_integer,
+    check_non_negative,
+    check_rate,
+)
+from fastdl._core.settings import optional
 from fastdl._core.types import Array, State
 from fastdl.data._permute import resolve_seed
 from fastdl.dense.network import ACTIVATIONS, LOSSES, placement
-from fastdl.norm.base import optional
 from fastdl.optim import SGD, Adam, AdamW, Momentum, Optimizer, RMSprop
 
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in (SGD, Momentum, RMSprop, Adam, AdamW)}
@@ -36,7 +43,7 @@ def _one_of(choices: Collection[str], functions: bool = False) -> Callable[[Any,
 
 def _widths(hidden: Any, name: str) -> tuple[int, ...]:
     widths = hidden if isinstance(hidden, Iterable) else [hidden]
-    return tuple(integer(width, f"a width in {name}", 1) for width in widths)
+    return tuple(check_integer(width, f"a width in {name}", 1) for width in widths)
 
 
 FIXED: dict[str, Callable[[Any, str], Any]] = {
@@ -47,15 +54,15 @@ FIXED: dict[str, Callable[[Any, str], Any]] = {
     "init": _one_of(["auto", *_INITIALIZERS], functions=True),
     "optimizer": _one_of(OPTIMIZERS, functions=True),
     "optimizer_options": lambda value, _: dict(value or {}),
-    "standardize": flag,
+    "standardize": check_flag,
     "dtype": lambda value, _: float_dtype(value),
     "seed": lambda value, _: resolve_seed(value),
 }
 ADJUSTABLE: dict[str, Callable[[Any, str], Any]] = {
-    "dropout": fraction,
-    "l2": non_negative,
-    "lr": rate,
-    "batch_size": optional(size_or_schedule),
+    "dropout": check_below_one,
+    "l2": check_non_negative,
+    "lr": check_rate,
+    "batch_size": optional(check_batch_size),
 }
 
 

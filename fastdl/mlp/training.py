@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastdl._core.scalars import size_in
+from fastdl._core.scalars import batch_size_at
 from fastdl._core.types import State
 from fastdl.data._permute import permutation
 from fastdl.dense.blas import own_threads
@@ -84,7 +84,7 @@ class Fit:
                     best.restore()
 
     def _size_in(self, epoch: int) -> int:
-        return min(size_in(self._net.batch_size or self._rows, epoch), self._rows)
+        return min(batch_size_at(self._net.batch_size or self._rows, epoch), self._rows)
 
     def _validate(self) -> tuple[float, float]:
         if self._validation is None:

@@ -20,6 +20,9 @@ from fastdl._core.arrays cimport (
     writable_floats,
 )
 from fastdl._core.loops cimport FDL_FLOAT32, FDL_FLOAT64
+from fastdl._core.outputs cimport new_output
+from fastdl._core.overlap cimport check_apart, same_view
+from fastdl._core.scalars cimport check_flag, check_non_negative
 from fastdl.norm._normalize cimport (
     BACKWARD,
     BACKWARD_FROZEN,
@@ -35,9 +38,6 @@ from fastdl.norm._normalize cimport (
     normalize,
     value_at,
 )
-from fastdl._core.outputs cimport new_output
-from fastdl._core.overlap cimport check_apart, same_view
-from fastdl._core.scalars cimport flag, non_negative
 
 import numpy as np
 
@@ -241,7 +241,7 @@ def new_table(features):
 def forward(
     x, gamma, beta, axis, eps, relu, mean, var, out, bint lone_value_allowed=False, table=None
 ):
-    cdef Call call = begin(real_array(x, "x"), axis, non_negative(eps, "eps"), flag(relu, "relu"))
+    cdef Call call = begin(real_array(x, "x"), axis, check_non_negative(eps, "eps"), check_flag(relu, "relu"))
     call.read_out(out)
     cdef Form gamma_form = read_affine(call, gamma, "gamma", GAMMA, Form(1, call.typenum))
     cdef Form beta_form = read_affine(call, beta, "beta", BETA, gamma_form)
@@ -282,7 +282,7 @@ def backward(dy, saved, out, dgamma=None, dbeta=None):
 
 
 def inference(x, gamma, beta, mean, var, axis, eps, relu, out):
-    cdef Call call = begin(real_array(x, "x"), axis, non_negative(eps, "eps"), flag(relu, "relu"))
+    cdef Call call = begin(real_array(x, "x"), axis, check_non_negative(eps, "eps"), check_flag(relu, "relu"))
     call.read_out(out)
     if gamma is not None:
         call.read_vector(gamma, "gamma", GAMMA)

@@ -6,21 +6,26 @@ from libc.string cimport memset
 
 from fastdl._core.loops cimport (
     CACHE_LINE,
-    FDL_COEFFICIENTS,
     FDL_FLOAT64,
-    FDL_SUM_AGAIN,
-    FDL_OUT_OF_RANGE,
     advance,
-    fdl_block,
-    fdl_group,
     fdl_tile,
-    fdl_verdict,
+    fdl_tile_loops_of,
     itemsize_of,
     round_up,
 )
 from fastdl._core.outputs cimport should_stream
-from fastdl.norm._partition cimport partition
 from fastdl._core.runtime cimport isa, parallel, release_gil, restore_gil, threads
+from fastdl.norm._loops cimport (
+    FDL_COEFFICIENTS,
+    FDL_OUT_OF_RANGE,
+    FDL_SUM_AGAIN,
+    fdl_batchnorm_loops_of,
+    fdl_block,
+    fdl_feature_loops_of,
+    fdl_group,
+    fdl_verdict,
+)
+from fastdl.norm._partition cimport partition
 
 
 cdef extern from "<fenv.h>" nogil:
@@ -69,7 +74,7 @@ cdef void sum_part(void* context, size_t part) noexcept nogil:
     # The hardware's flag tells a constant feature from one whose squares vanish, at no cost.
     if fetestexcept(FE_UNDERFLOW):
         feclearexcept(FE_UNDERFLOW)
-    group.job.loops.batchnorm[group.job.precision].sums(
+    fdl_batchnorm_loops_of(group.job.loops, group.job.precision).sums(
         &group.loop, &block, group.loop.sum + offset, group.loop.dot + offset
     )
     if fetestexcept(FE_UNDERFLOW):
@@ -79,7 +84,7 @@ cdef void sum_part(void* context, size_t part) noexcept nogil:
 cdef void write_part(void* context, size_t part) noexcept nogil:
     cdef const Group* group = <const Group*>context
     cdef fdl_block block = block_of(group, part)
-    group.job.loops.batchnorm[group.job.precision].apply(&group.loop, &block)
+    fdl_batchnorm_loops_of(group.job.loops, group.job.precision).apply(&group.loop, &block)
 
 
 cdef inline size_t array_bytes(const Job* job, size_t features) noexcept nogil:
@@ -94,18 +99,18 @@ cdef void take_sums(Group* group) noexcept nogil:
     cdef const Job* job = group.job
     cdef size_t features = group.loop.features
     parallel(sum_part, group, job.plan.parts, array_bytes(job, features) * inputs(job), True)
-    job.loops.features[job.precision].merge(group.loop.sum, 2 * features, job.plan.parts)
+    fdl_feature_loops_of(job.loops, job.precision).merge(group.loop.sum, 2 * features, job.plan.parts)
 
 
 cdef void take_statistics(Group* group) noexcept nogil:
     cdef Job* job = group.job
     cdef fdl_verdict verdict
-    job.loops.features[job.precision].guess_pivots(
+    fdl_feature_loops_of(job.loops, job.precision).guess_pivots(
         &group.loop, block_of(group, 0).x, job.plan.offsets, job.plan.samples
     )
     for _ in range(MAX_ATTEMPTS):
         take_sums(group)
-        verdict = job.loops.features[job.precision].settle(&group.loop, group.underflowed)
+        verdict = fdl_feature_loops_of(job.loops, job.precision).settle(&group.loop, group.underflowed)
         if verdict == FDL_OUT_OF_RANGE:
             raise_flag(&job.out_of_range)
         if verdict != FDL_SUM_AGAIN:
@@ -118,7 +123,7 @@ cdef void read_vector(const Group* group, int row, double* values) noexcept nogi
     cdef size_t k
     if vector.data:
         tile.data += <Py_ssize_t>group.first * vector.stride
-        group.job.loops.tile[<int>FDL_FLOAT64].pack[vector.precision](<char*>values, &tile)
+        fdl_tile_loops_of(group.job.loops, FDL_FLOAT64).pack[vector.precision](<char*>values, &tile)
     else:
         for k in range(tile.columns):
             values[k] = row == GAMMA
@@ -126,7 +131,7 @@ cdef void read_vector(const Group* group, int row, double* values) noexcept nogi
 
 cdef void write_vector(const Group* group, Vector vector, double* values) noexcept nogil:
     cdef fdl_tile tile = fdl_tile(<char*>values, 0, sizeof(double), 1, group.loop.features)
-    group.job.loops.tile[vector.precision].pack[<int>FDL_FLOAT64](
+    fdl_tile_loops_of(group.job.loops, vector.precision).pack[<int>FDL_FLOAT64](
         vector.data + group.first * itemsize_of(vector.precision), &tile
     )
 
@@ -191,10 +196,10 @@ cdef void run_group(void* context, size_t index) noexcept nogil:
     if job.direction == FORWARD:
         take_statistics(&group)
     if job.out:
-        job.loops.features[job.precision].prepare_forward(loop)
+        fdl_feature_loops_of(job.loops, job.precision).prepare_forward(loop)
         if job.dy:
             take_sums(&group)
-            job.loops.features[job.precision].prepare_backward(
+            fdl_feature_loops_of(job.loops, job.precision).prepare_backward(
                 loop, job.direction == BACKWARD_FROZEN
             )
             write_vector(&group, job.dgamma, loop.dot)

@@ -5,7 +5,8 @@ reads it from memory only once. A taller one is cut into parts, whose sums are m
 Groups and parts depend on the shape alone, so results do not depend on the number of threads.
 """
 
-from fastdl._core.loops cimport FDL_MAX_COLUMNS, FDL_MAX_RUN_FEATURES, ceil_div, even_share, round_up
+from fastdl._core.loops cimport ceil_div, even_share, round_up
+from fastdl.norm._loops cimport FDL_MAX_COLUMNS, FDL_MAX_RUN_FEATURES
 
 cdef enum:
     # The lanes of the widest vector: the plan is the same for every ISA.

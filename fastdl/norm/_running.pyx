@@ -5,8 +5,8 @@ from libc.math cimport fabs
 from numpy cimport import_array, ndarray
 
 from fastdl._core.arrays cimport precision_of, writable_floats
-from fastdl.norm._batchnorm cimport Saved
 from fastdl._core.loops cimport FDL_FLOAT32
+from fastdl.norm._batchnorm cimport Saved
 from fastdl.norm._normalize cimport Vector, value_at
 
 import_array()

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fastdl._core.arrays import MAX_DIMENSIONS, float_dtype
-from fastdl._core.scalars import integer
+from fastdl._core.scalars import check_integer
 from fastdl._core.state import check_keys, copy_for, copy_into
 from fastdl._core.types import Array, State
 from fastdl.norm._batchnorm import Saved, backward
@@ -92,12 +92,8 @@ class Affine(Layer):
 
 
 def feature_zeros(num_features: int, dtype: Any) -> Array:
-    return np.zeros(integer(num_features, "num_features", 1), float_dtype(dtype))
-
-
-def optional(check: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    return lambda value, name: None if value is None else check(value, name)
+    return np.zeros(check_integer(num_features, "num_features", 1), float_dtype(dtype))
 
 
 def axis_number(value: Any, name: str) -> int:
-    return integer(value, name, -MAX_DIMENSIONS)
+    return check_integer(value, name, -MAX_DIMENSIONS)

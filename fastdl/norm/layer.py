@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastdl._core.scalars import flag, fraction, integer, non_negative
+from fastdl._core.scalars import check_below_one, check_flag, check_integer, check_non_negative
+from fastdl._core.settings import optional
 from fastdl.norm import _batchnorm as kernels
 from fastdl.norm._running import accumulate
-from fastdl.norm.base import Affine, Linked, axis_number, feature_zeros, optional
+from fastdl.norm.base import Affine, Linked, axis_number, feature_zeros
 from fastdl.norm.standardizer import Standardizer
 
 if TYPE_CHECKING:
@@ -45,11 +46,11 @@ class BatchNorm(Affine):
 
     _checks = {  # noqa: RUF012
         "axis": axis_number,
-        "eps": non_negative,
-        "decay": optional(fraction),
-        "unbiased": flag,
-        "relu": flag,
-        "num_batches": lambda value, name: integer(value, name, 0),
+        "eps": check_non_negative,
+        "decay": optional(check_below_one),
+        "unbiased": check_flag,
+        "relu": check_flag,
+        "num_batches": lambda value, name: check_integer(value, name, 0),
     }
     _stored = ("gamma", "beta", "running_mean", "running_var")
     running_mean, running_var = (
@@ -90,7 +91,7 @@ class BatchNorm(Affine):
         """
         self._saved.clear()
         gamma, beta, mean, var = self._affine_map()
-        if not flag(training, "training"):
+        if not check_flag(training, "training"):
             return kernels.inference(x, gamma, beta, mean, var, self.axis, self.eps, self.relu, out)
         y, saved = kernels.forward(x, gamma, beta, self.axis, self.eps, self.relu, None, None, out)
         if saved.count:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastdl._core.arrays import real_array
-from fastdl._core.scalars import integer
+from fastdl._core.scalars import check_integer
 from fastdl._core.state import check_keys, copy_for
 from fastdl.norm import _batchnorm as kernels
 from fastdl.norm.base import axis_number
@@ -106,7 +106,7 @@ class Standardizer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copies in what `state_dict` gave. If it raises, nothing changed."""
         check_keys(state, ["axis", "count", *_ROWS])
-        axis, count = axis_number(state["axis"], "axis"), integer(state["count"], "count", 0)
+        axis, count = axis_number(state["axis"], "axis"), check_integer(state["count"], "count", 0)
         model = self.mean if self.count and count else np.empty(np.size(state["mean"]))
         moments = np.stack([copy_for(model, state[row], f"state[{row!r}]") for row in _ROWS])
         if self._moments.shape == moments.shape:

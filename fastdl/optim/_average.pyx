@@ -1,7 +1,8 @@
 """Moves a model's running average, in one pass over memory."""
 
+from fastdl._core.loops cimport FDL_FLOAT64
 from fastdl.optim._elementwise cimport update
-from fastdl._core.loops cimport FDL_AVERAGE, FDL_FLOAT64, FDL_STATE
+from fastdl.optim._loops cimport FDL_AVERAGE, FDL_STATE
 from fastdl.optim._parameters cimport Model
 
 # Rounding leaves a plain average about 1 / (2 * take) units off. Below this `take`, float32 keeps

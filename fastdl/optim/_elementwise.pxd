@@ -1,7 +1,7 @@
 from cpython.object cimport PyObject
 from numpy cimport ndarray
 
-from fastdl._core.loops cimport FDL_OPERANDS, fdl_scalars
+from fastdl.optim._loops cimport FDL_OPERANDS, fdl_scalars
 from fastdl.optim._tiling cimport Tiling
 
 

@@ -17,17 +17,16 @@ from fastdl._core.arrays cimport (
 )
 from fastdl._core.loops cimport (
     FDL_FLOAT32,
-    FDL_GRAD,
-    FDL_PARAM,
     advance,
     ceil_div,
     fdl_isa,
-    fdl_norm,
     fdl_tile,
+    fdl_tile_loops_of,
     itemsize_of,
     round_up,
 )
 from fastdl._core.runtime cimport isa, parallel, release_gil, restore_gil, threads
+from fastdl.optim._loops cimport FDL_GRAD, FDL_PARAM, fdl_norm, fdl_optim_loops_of
 from fastdl.optim._tiling cimport locate_tiles, plan_tiles
 
 import numpy as np
@@ -127,9 +126,9 @@ cdef inline void run_packed(
 ) noexcept nogil:
     cdef fdl_norm norm
     if not total:
-        job.loops.optim[tensor.precision].update[job.formula](&tensor.scalars, data, size)
+        fdl_optim_loops_of(job.loops, tensor.precision).update[job.formula](&tensor.scalars, data, size)
         return
-    norm = job.loops.optim[tensor.precision].norm(data[FDL_GRAD], size)
+    norm = fdl_optim_loops_of(job.loops, tensor.precision).norm(data[FDL_GRAD], size)
     absorb(
         total, Measure(norm.peak, norm.squares, norm.peak if tensor.precision == FDL_FLOAT32 else 0)
     )
@@ -165,7 +164,7 @@ cdef void run_tile(
         copied[operand] = precision != tensor.precision or not usable_in_place(tile, itemsize)
         if copied[operand]:
             data[operand], row_strides[operand] = tile_buffer(operand), row_bytes
-            job.loops.tile[tensor.precision].pack[precision](data[operand], tile)
+            fdl_tile_loops_of(job.loops, tensor.precision).pack[precision](data[operand], tile)
         else:
             data[operand], row_strides[operand] = tile.data, tile.row_stride
         one_run &= row_strides[operand] == row_bytes
@@ -178,7 +177,7 @@ cdef void run_tile(
         run_packed(job, tensor, data, columns, total)
     for operand in range(FDL_OPERANDS):
         if copied[operand] and operand != FDL_GRAD:
-            job.loops.tile[tensor.precision].unpack(tile_buffer(operand), &tiles[operand])
+            fdl_tile_loops_of(job.loops, tensor.precision).unpack(tile_buffer(operand), &tiles[operand])
 
 
 cdef inline void run_range(

@@ -1,8 +1,8 @@
 from numpy cimport ndarray
 
-from fastdl.optim._elementwise cimport Tensor
 from fastdl._core.overlap cimport WrittenSet
 from fastdl._core.tree cimport Tree
+from fastdl.optim._elementwise cimport Tensor
 
 
 cdef class Model:

@@ -6,7 +6,7 @@ from cpython.object cimport PyObject
 
 from fastdl._core.arrays cimport check_dtype, check_shape, writable_floats
 from fastdl.optim._elementwise cimport describe, forget, readable_floats
-from fastdl._core.loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE
+from fastdl.optim._loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE
 
 from contextlib import contextmanager
 

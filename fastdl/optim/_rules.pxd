@@ -1,4 +1,4 @@
-from fastdl._core.loops cimport fdl_scalars
+from fastdl.optim._loops cimport fdl_scalars
 
 
 cdef class Rule:

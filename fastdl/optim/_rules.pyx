@@ -3,8 +3,15 @@
 from libc.float cimport DBL_MIN, FLT_MIN
 from libc.math cimport pow, sqrt
 
-from fastdl._core.loops cimport FDL_ADAM, FDL_FLOAT32, FDL_RMSPROP, FDL_SGD
-from fastdl._core.scalars cimport flag, fraction, non_negative, positive, proportion
+from fastdl._core.loops cimport FDL_FLOAT32
+from fastdl._core.scalars cimport (
+    check_below_one,
+    check_flag,
+    check_non_negative,
+    check_positive,
+    check_unit_interval,
+)
+from fastdl.optim._loops cimport FDL_ADAM, FDL_RMSPROP, FDL_SGD
 
 
 cdef class Rule:
@@ -14,9 +21,9 @@ cdef class Rule:
         self.eps = 1
 
     cdef int share(self, object decoupled_decay, object maximize, object check_finite) except -1:
-        self.decoupled_decay = flag(decoupled_decay, "decoupled_decay")
-        self.maximize = flag(maximize, "maximize")
-        self.check_finite = flag(check_finite, "check_finite")
+        self.decoupled_decay = check_flag(decoupled_decay, "decoupled_decay")
+        self.maximize = check_flag(maximize, "maximize")
+        self.check_finite = check_flag(check_finite, "check_finite")
         return 0
 
     cdef int check_eps(self, int precision, str name) except -1:
@@ -52,10 +59,10 @@ cdef class SgdRule(Rule):
     ):
         self.share(decoupled_decay, maximize, check_finite)
         self.formula = FDL_SGD
-        self.momentum = non_negative(momentum, "momentum")
-        self.dampening = proportion(dampening, "dampening")
-        self.nesterov = flag(nesterov, "nesterov")
-        self.lr_in_velocity = flag(lr_in_velocity, "lr_in_velocity")
+        self.momentum = check_non_negative(momentum, "momentum")
+        self.dampening = check_unit_interval(dampening, "dampening")
+        self.nesterov = check_flag(nesterov, "nesterov")
+        self.lr_in_velocity = check_flag(lr_in_velocity, "lr_in_velocity")
         self.state_names = ("velocity", None, None) if self.momentum else (None, None, None)
 
     cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
@@ -76,7 +83,7 @@ cdef class MomentumRule(Rule):
     def __init__(self, beta, decoupled_decay, maximize, check_finite):
         self.share(decoupled_decay, maximize, check_finite)
         self.formula = FDL_SGD
-        self.beta = fraction(beta, "beta")
+        self.beta = check_below_one(beta, "beta")
         self.state_names = ("velocity", None, None)
 
     cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
@@ -93,14 +100,14 @@ cdef class RmspropRule(Rule):
     ):
         self.share(decoupled_decay, maximize, check_finite)
         self.formula = FDL_RMSPROP
-        self.beta = fraction(beta, "beta")
-        self.eps = positive(eps, "eps")
-        self.eps_inside_root = flag(eps_inside_root, "eps_inside_root")
-        self.momentum = non_negative(momentum, "momentum")
-        self.lr_in_velocity = flag(lr_in_velocity, "lr_in_velocity")
+        self.beta = check_below_one(beta, "beta")
+        self.eps = check_positive(eps, "eps")
+        self.eps_inside_root = check_flag(eps_inside_root, "eps_inside_root")
+        self.momentum = check_non_negative(momentum, "momentum")
+        self.lr_in_velocity = check_flag(lr_in_velocity, "lr_in_velocity")
         self.state_names = (
             "mean_square",
-            "mean_grad" if flag(centered, "centered") else None,
+            "mean_grad" if check_flag(centered, "centered") else None,
             "velocity" if self.momentum else None,
         )
 
@@ -122,10 +129,10 @@ cdef class AdamRule(Rule):
     ):
         self.share(decoupled_decay, maximize, check_finite)
         self.formula = FDL_ADAM
-        self.beta1, self.beta2 = fraction(beta1, "beta1"), fraction(beta2, "beta2")
-        self.eps = positive(eps, "eps")
-        self.eps_before_correction = flag(eps_before_correction, "eps_before_correction")
-        self.state_names = ("m", "v", "max_v") if flag(amsgrad, "amsgrad") else ("m", "v", None)
+        self.beta1, self.beta2 = check_below_one(beta1, "beta1"), check_below_one(beta2, "beta2")
+        self.eps = check_positive(eps, "eps")
+        self.eps_before_correction = check_flag(eps_before_correction, "eps_before_correction")
+        self.state_names = ("m", "v", "max_v") if check_flag(amsgrad, "amsgrad") else ("m", "v", None)
 
     cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
         cdef double root_correction = sqrt(1 - pow(self.beta2, step))

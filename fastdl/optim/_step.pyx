@@ -8,6 +8,8 @@ from libc.math cimport INFINITY, isfinite, sqrt
 from numpy cimport ndarray
 
 from fastdl._core.arrays cimport check_shape, precision_of, writable_floats
+from fastdl._core.overlap cimport check_apart, same_view
+from fastdl._core.scalars cimport check_integer, check_non_negative, check_positive, check_rate
 from fastdl.optim._elementwise cimport (
     Measure,
     Tensor,
@@ -18,11 +20,9 @@ from fastdl.optim._elementwise cimport (
     readable_floats,
     update,
 )
-from fastdl._core.loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
+from fastdl.optim._loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
 from fastdl.optim._parameters cimport Model
-from fastdl._core.overlap cimport check_apart, same_view
 from fastdl.optim._rules cimport Rule
-from fastdl._core.scalars cimport integer, non_negative, positive, rate
 
 import sys
 
@@ -63,7 +63,7 @@ cdef double screen(
 def update_one(Rule rule not None, param, grad, tuple state not None, step, lr, weight_decay):
     """One step of one parameter, whose state the caller holds."""
     cdef fdl_scalars scalars = rule.scalars(
-        non_negative(lr, "lr"), non_negative(weight_decay, "weight_decay"), integer(step, "step", 1)
+        check_non_negative(lr, "lr"), check_non_negative(weight_decay, "weight_decay"), check_integer(step, "step", 1)
     )
     cdef ndarray weights = writable_floats(param, "param"), array
     cdef ndarray gradient = readable_floats(grad, "grad", weights)
@@ -116,7 +116,7 @@ cdef class Stepper(Model):
         """Takes new settings and counts, all or none. `state` has a tuple or None per slot."""
         cdef double limit = INFINITY
         if max_grad_norm is not None:
-            limit = positive(max_grad_norm, "max_grad_norm")
+            limit = check_positive(max_grad_norm, "max_grad_norm")
         for shape, name in zip(self._models, self._names):
             rule.check_eps(precision_of(shape), name)
         self._decays = np.array(decays, np.float64).reshape(self._count)
@@ -150,7 +150,7 @@ cdef class Stepper(Model):
 
     @lr.setter
     def lr(self, lr):
-        self._lr = rate(lr, "lr")
+        self._lr = check_rate(lr, "lr")
 
     @property
     def current_lr(self):
@@ -160,7 +160,7 @@ cdef class Stepper(Model):
     cdef double _next_lr(self) except? -1:
         if type(self._lr) is float:
             return self._lr
-        return non_negative(self._lr(self._steps), "the rate from the lr schedule")
+        return check_non_negative(self._lr(self._steps), "the rate from the lr schedule")
 
     def step(self, grads):
         """Updates the parameters in place.

@@ -8,11 +8,12 @@ from numpy cimport ndarray
 
 from fastdl._core.arrays cimport check_shape, writable_floats
 from fastdl._core.dlpack cimport Exchange, Exported
-from fastdl.optim._elementwise cimport Tensor, checked_state, describe, forget, update
-from fastdl._core.loops cimport FDL_FLOAT32, FDL_FLOAT64, FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE
+from fastdl._core.loops cimport FDL_FLOAT32, FDL_FLOAT64
 from fastdl._core.overlap cimport Span, any_overlap, span_of
+from fastdl._core.scalars cimport check_non_negative
+from fastdl.optim._elementwise cimport Tensor, checked_state, describe, forget, update
+from fastdl.optim._loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE
 from fastdl.optim._rules cimport Rule
-from fastdl._core.scalars cimport non_negative
 
 cnp.import_array()
 
@@ -177,7 +178,7 @@ def step_all(
     try:
         run(
             &job, rule, exchange, operands, steps, counted,
-            non_negative(lr, "lr"), non_negative(weight_decay, "weight_decay"),
+            check_non_negative(lr, "lr"), check_non_negative(weight_decay, "weight_decay"),
         )
     finally:
         forget(job.tensors, count)

@@ -1,7 +1,8 @@
 from cpython.object cimport PyObject
 
 from fastdl._core.arrays cimport MAX_DIMS
-from fastdl._core.loops cimport FDL_OPERANDS, fdl_tile
+from fastdl._core.loops cimport fdl_tile
+from fastdl.optim._loops cimport FDL_OPERANDS
 
 
 # Axis 0 runs along a tile's rows, axis 1 across them, and the rest count tiles.

@@ -4,7 +4,8 @@ cimport numpy as cnp
 from numpy cimport ndarray
 
 from fastdl._core.arrays cimport memory_order
-from fastdl._core.loops cimport FDL_GRAD, FDL_PARAM, FDL_TILE_BYTES, advance, ceil_div
+from fastdl._core.loops cimport FDL_TILE_BYTES, advance, ceil_div
+from fastdl.optim._loops cimport FDL_GRAD, FDL_PARAM
 
 cnp.import_array()
 

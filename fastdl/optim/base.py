@@ -9,7 +9,7 @@ import numpy as np
 
 from fastdl import schedules
 from fastdl._core.buffers import is_partial_view, zeros_beside
-from fastdl._core.scalars import integer, non_negative, rate
+from fastdl._core.scalars import check_integer, check_non_negative, check_rate
 from fastdl._core.state import check_keys, copy_for
 from fastdl._core.types import Array, Nested, Rate, State
 from fastdl.optim._rules import Rule
@@ -73,7 +73,7 @@ class Optimizer(Stepper):
         """Takes on settings and counts, all or none. State that is newly needed starts at 0."""
         rule = self._rule_for(settings)
         given = self._tree.flatten(_plain(settings["weight_decay"]), "weight_decay", (int, float))
-        decays = list(map(non_negative, given, self._tree.names("weight_decay")))
+        decays = list(map(check_non_negative, given, self._tree.names("weight_decay")))
         slots = {
             name: self._slots.get(name) or zeros_beside(self._current())
             for name in filter(None, rule.state_names)
@@ -108,10 +108,10 @@ class Optimizer(Stepper):
         if state["optimizer"] != self._formula_name:
             raise ValueError(f"state is of {state['optimizer']}, not of {self._formula_name}")
         check_keys(state["settings"], self._settings, "state['settings']")
-        lr = rate(schedules.from_state(state["lr"], self.lr), "state['lr']")
-        steps = integer(state["steps"], "state['steps']", 0)
+        lr = check_rate(schedules.from_state(state["lr"], self.lr), "state['lr']")
+        steps = check_integer(state["steps"], "state['steps']", 0)
         skipped = [
-            integer(count, "state['skipped']", 0)
+            check_integer(count, "state['skipped']", 0)
             for count in self._tree.flatten(state["skipped"], "state['skipped']")
         ]
         if max(skipped) > steps:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastdl._core.arrays import as_floats
 from fastdl._core.buffers import zeros_beside
-from fastdl._core.scalars import flag, fraction, integer
+from fastdl._core.scalars import check_below_one, check_flag, check_integer
 from fastdl._core.state import check_keys, copy_into
 from fastdl._core.tree import Tree
 from fastdl._core.types import Array, Nested, State
@@ -34,8 +34,8 @@ class EMA:
     """
 
     def __init__(self, beta: float = 0.9, *, bias_correction: bool = True) -> None:
-        self._beta = fraction(beta, "beta")
-        self._bias_correction = flag(bias_correction, "bias_correction")
+        self._beta = check_below_one(beta, "beta")
+        self._bias_correction = check_flag(bias_correction, "bias_correction")
         self._steps = 0
         self._averager: Averager | None = None
         self._busy = threading.Lock()
@@ -110,7 +110,7 @@ class EMA:
     def _load(self, state: Mapping[str, Any]) -> None:
         check_keys(state, ["beta", "bias_correction", "steps", "value", "residual"])
         loaded = EMA(state["beta"], bias_correction=state["bias_correction"])
-        loaded._steps = integer(state["steps"], "state['steps']", 0)
+        loaded._steps = check_integer(state["steps"], "state['steps']", 0)
         if loaded._steps:
             averager = loaded._averager = self._averager or _new_averager(state["value"])
             tree, targets = averager._tree, [*averager._current(), *averager.residuals]

@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastdl._core.buffers import new_weights
-from fastdl._core.scalars import fraction
+from fastdl._core.scalars import check_below_one
 from fastdl._core.types import Array, State
 from fastdl.dense.network import Network, Placement, fresh_normalization, placement
 from fastdl.mlp.descent import Descent
@@ -67,7 +67,7 @@ class OnKernels(BaseEstimator):  # type: ignore[misc]
         self._validate_params()
         if incremental and self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
-        if fraction(self.dropout, "dropout") and self.solver == "lbfgs":
+        if check_below_one(self.dropout, "dropout") and self.solver == "lbfgs":
             raise ValueError("L-BFGS needs a cost that is the same each time, so no dropout")
         first = not (hasattr(self, "coefs_") and (incremental or self.warm_start))
         X, y = validate_data(

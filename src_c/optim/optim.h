@@ -39,7 +39,7 @@ typedef struct {
 typedef struct {
     void (*update[FDL_FORMULAS])(const fdl_scalars *scalars, char *const *arrays, size_t size);
     fdl_norm (*norm)(const char *values, size_t size);
-    int vector_bytes; /* Lets a test prove which instruction set these were compiled for. */
+    int vector_bytes;
 } fdl_optim_loops;
 
 #endif

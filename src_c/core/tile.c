@@ -1,4 +1,4 @@
-#include "optim/tile.h"
+#include "core/tile.h"
 
 #include "simd/simd.h"
 

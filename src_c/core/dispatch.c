@@ -1,5 +1,5 @@
 /* Finds the loops that this CPU can run. Compiled for the baseline, like all that precedes it. */
-#include "loops.h"
+#include "core/loops.h"
 
 #define DEFINE_ISA(isa)                                                                            \
     extern const fdl_optim_loops fdl_optim_##isa##_32, fdl_optim_##isa##_64;                       \
@@ -10,6 +10,7 @@
     extern const fdl_tile_loops fdl_tile_##isa##_32, fdl_tile_##isa##_64;                          \
     extern const fdl_gather_loops fdl_gather_##isa##_32;                                           \
     static const fdl_isa isa = {#isa,                                                              \
+                                &fdl_optim_##isa##_32.vector_bytes,                                \
                                 {&fdl_optim_##isa##_32, &fdl_optim_##isa##_64},                    \
                                 {&fdl_batchnorm_##isa##_32, &fdl_batchnorm_##isa##_64},            \
                                 {&fdl_feature_math_##isa##_32, &fdl_feature_math_##isa##_64},      \
