@@ -13,22 +13,23 @@ class Saved:
 
 def forward(
     x: ArrayLike,
-    gamma: ArrayLike | None,
-    beta: ArrayLike | None,
-    axis: int,
-    eps: float,
-    relu: bool,
-    mean: ArrayLike | None,
-    var: ArrayLike | None,
-    out: Array | None,
-    lone_value_allowed: bool = False,
+    gamma: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    axis: int = 1,
+    eps: float = 1e-5,
+    relu: bool = False,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    out: Array | None = None,
+    allow_single_value: bool = False,
     table: Array | None = None,
+    detect_changes: bool = True,
 ) -> tuple[Array, Saved]: ...
 def new_table(features: int) -> Array: ...
 def backward(
     dy: ArrayLike,
     saved: Saved,
-    out: Array | None,
+    out: Array | None = None,
     dgamma: Array | None = None,
     dbeta: Array | None = None,
 ) -> tuple[Array, Array, Array]: ...
@@ -38,9 +39,9 @@ def inference(
     beta: ArrayLike | None,
     mean: ArrayLike,
     var: ArrayLike,
-    axis: int,
-    eps: float,
-    relu: bool,
-    out: Array | None,
+    axis: int = 1,
+    eps: float = 1e-5,
+    relu: bool = False,
+    out: Array | None = None,
 ) -> Array: ...
 def moments(x: ArrayLike, axis: int) -> tuple[Array, int]: ...

@@ -239,7 +239,18 @@ def new_table(features):
 
 
 def forward(
-    x, gamma, beta, axis, eps, relu, mean, var, out, bint lone_value_allowed=False, table=None
+    x,
+    gamma=None,
+    beta=None,
+    axis=1,
+    eps=1e-5,
+    relu=False,
+    mean=None,
+    var=None,
+    out=None,
+    bint allow_single_value=False,
+    table=None,
+    bint detect_changes=True,
 ):
     cdef Call call = begin(real_array(x, "x"), axis, check_non_negative(eps, "eps"), check_flag(relu, "relu"))
     call.read_out(out)
@@ -247,7 +258,7 @@ def forward(
     cdef Form beta_form = read_affine(call, beta, "beta", BETA, gamma_form)
     if mean is not None or var is not None:
         call.read_statistics(mean, var)
-    elif call.job.rows * call.job.run == 1 and not lone_value_allowed:
+    elif call.job.rows * call.job.run == 1 and not allow_single_value:
         raise ValueError(
             f"x, of shape {(<object>call.x).shape}, has one value per feature, which leaves no "
             "variance to train on; Batches(..., merge_last=True) avoids a last batch of one"
@@ -259,7 +270,7 @@ def forward(
     return call.run(None), saved
 
 
-def backward(dy, saved, out, dgamma=None, dbeta=None):
+def backward(dy, saved, out=None, dgamma=None, dbeta=None):
     if not isinstance(saved, Saved) or (<Saved>saved).x is None:
         raise TypeError(
             f"saved must be the second result of batchnorm_forward, not {type(saved).__name__}"
@@ -281,7 +292,7 @@ def backward(dy, saved, out, dgamma=None, dbeta=None):
     return call.run(upstream), dgamma, dbeta
 
 
-def inference(x, gamma, beta, mean, var, axis, eps, relu, out):
+def inference(x, gamma, beta, mean, var, axis=1, eps=1e-5, relu=False, out=None):
     cdef Call call = begin(real_array(x, "x"), axis, check_non_negative(eps, "eps"), check_flag(relu, "relu"))
     call.read_out(out)
     if gamma is not None:

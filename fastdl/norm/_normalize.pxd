@@ -1,3 +1,5 @@
+from libc.string cimport memcpy
+
 from fastdl._core.loops cimport FDL_FLOAT32, fdl_isa
 from fastdl.norm._partition cimport Plan
 
@@ -40,6 +42,23 @@ cdef struct Job:
 cdef int normalize(Job* job) except -1
 
 
-cdef inline double value_at(Vector vector, Py_ssize_t index) noexcept:
+# These two copy bytes, because a vector need not be aligned. Each copy compiles to one move.
+
+cdef inline double value_at(Vector vector, Py_ssize_t index) noexcept nogil:
+    cdef const char* address = vector.data + index * vector.stride
+    cdef float narrow
+    cdef double wide
+    if vector.precision == FDL_FLOAT32:
+        memcpy(&narrow, address, sizeof(float))
+        return narrow
+    memcpy(&wide, address, sizeof(double))
+    return wide
+
+
+cdef inline void set_value_at(Vector vector, Py_ssize_t index, double value) noexcept nogil:
     cdef char* address = vector.data + index * vector.stride
-    return (<float*>address)[0] if vector.precision == FDL_FLOAT32 else (<double*>address)[0]
+    cdef float narrow = <float>value
+    if vector.precision == FDL_FLOAT32:
+        memcpy(address, &narrow, sizeof(float))
+    else:
+        memcpy(address, &value, sizeof(double))

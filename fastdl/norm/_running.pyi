@@ -3,10 +3,10 @@ from fastdl.norm._batchnorm import Saved
 
 def accumulate(
     saved: Saved,
-    means: Array,
-    variances: Array,
-    keep: float,
-    take: float,
-    unbiased: bool,
+    running_mean: Array,
+    running_var: Array,
+    old_weight: float,
+    batch_weight: float,
+    unbiased: bool = True,
     check_finite: bool = True,
 ) -> None: ...
