@@ -83,8 +83,9 @@ class Descent:
             penalty = self.penalty(l2 / weight)
             if not math.isfinite(loss + penalty):
                 raise FloatingPointError(f"the cost is {loss + penalty}")
-            optimizer._set_l2(l2 / weight, len(self.grads["weights"]))
-            optimizer.step(self.grads)
+            coefficients = {"weights": l2 / weight, "biases": 0.0, "gammas": 0.0, "betas": 0.0}
+            with optimizer.l2_penalty(coefficients):
+                optimizer.step(self.grads)
         except FloatingPointError as error:
             raise diverged(optimizer.steps + 1, error) from None
         return loss, penalty, weight

@@ -1,7 +1,7 @@
 from fastdl._core.types import Array, Nested
-from fastdl.optim._parameters import Model
+from fastdl.optim._parameters import ParameterSet
 
-class Averager(Model):
+class Averager(ParameterSet):
     def __init__(self, averages: Nested, residuals: tuple[Array, ...]) -> None: ...
     @property
     def residuals(self) -> tuple[Array, ...]: ...

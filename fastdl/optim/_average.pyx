@@ -3,14 +3,14 @@
 from fastdl._core.loops cimport FDL_FLOAT64
 from fastdl.optim._elementwise cimport update
 from fastdl.optim._loops cimport FDL_AVERAGE, FDL_STATE
-from fastdl.optim._parameters cimport Model
+from fastdl.optim._parameters cimport ParameterSet
 
 # Rounding leaves a plain average about 1 / (2 * take) units off. Below this `take`, float32 keeps
 # what rounding drops in a second array, at 5/3 of the traffic. Float64 has the digits to spare.
 cdef double PLAIN_TAKE = 1.0 / 128
 
 
-cdef class Averager(Model):
+cdef class Averager(ParameterSet):
     """The compiled half of `fastdl.EMA`."""
 
     cdef readonly tuple residuals

@@ -5,12 +5,12 @@ from fastdl._core.tree cimport Tree
 from fastdl.optim._elementwise cimport Tensor
 
 
-cdef class Model:
+cdef class ParameterSet:
     cdef readonly Tree _tree
     cdef object _params
     cdef tuple _names, _input_names
     cdef str _input_root
-    cdef readonly tuple _models  # Shaped and typed as the parameters, with no memory of their own.
+    cdef readonly tuple _templates  # Shaped and typed as the parameters, with no memory of their own.
     cdef list _arrays, _inputs  # Filled only during a call.
     cdef WrittenSet _written
     cdef Tensor* _tensors
@@ -18,6 +18,7 @@ cdef class Model:
     cdef bint _busy
 
     cdef ndarray _checked(self, object value, Py_ssize_t k)
+    cdef int _check_initialized(self) except -1
     cdef int _acquire(self) except -1
     cdef void _release(self) noexcept
     cdef int _describe(self, object inputs, tuple state) except -1

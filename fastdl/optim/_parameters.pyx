@@ -17,7 +17,7 @@ cnp.import_array()
 cdef object NoneType = type(None)
 
 
-cdef class Model:
+cdef class ParameterSet:
     """Nested arrays to update, and room for one job over them all."""
 
     def __dealloc__(self):
@@ -31,7 +31,7 @@ cdef class Model:
         arrays = [writable_floats(a, n) for a, n in zip(tree.flatten(params, root), self._names)]
         if not arrays:
             raise ValueError(f"{root} holds no arrays")
-        self._models = tuple([np.broadcast_to(a.dtype.type(0), a.shape) for a in arrays])
+        self._templates = tuple([np.broadcast_to(a.dtype.type(0), a.shape) for a in arrays])
         self._written = WrittenSet(arrays, self._names)
         self._written.check_own()
         self._tensors = <Tensor*>PyMem_Calloc(len(arrays), sizeof(Tensor))
@@ -48,8 +48,8 @@ cdef class Model:
     cdef ndarray _checked(self, object value, Py_ssize_t k):
         cdef str name = <str>self._names[k]
         cdef ndarray param = writable_floats(value, name)
-        check_shape(param, name, <ndarray>self._models[k], "the array that it replaced")
-        check_dtype(param, name, <ndarray>self._models[k], "the array that it replaced")
+        check_shape(param, name, <ndarray>self._templates[k], "the array that it replaced")
+        check_dtype(param, name, <ndarray>self._templates[k], "the array that it replaced")
         return param
 
     @contextmanager
@@ -60,10 +60,14 @@ cdef class Model:
         finally:
             self._release()
 
-    cdef int _acquire(self) except -1:
-        # The GIL makes this atomic. A lock would hide a race whose order decides the result.
+    cdef int _check_initialized(self) except -1:
         if self._tree is None:
             raise RuntimeError(f"this {type(self).__name__} is not initialized")
+        return 0
+
+    cdef int _acquire(self) except -1:
+        # The GIL makes this atomic. A lock would hide a race whose order decides the result.
+        self._check_initialized()
         if self._busy:
             raise RuntimeError(f"this {type(self).__name__} is in use by another call")
         self._busy = True
@@ -88,7 +92,7 @@ cdef class Model:
         for k in range(self._count):  # Converting can run any code, so it precedes the checks.
             if self._inputs[k] is not None:
                 self._inputs[k] = readable_floats(
-                    self._inputs[k], <str>self._input_names[k], <ndarray>self._models[k]
+                    self._inputs[k], <str>self._input_names[k], <ndarray>self._templates[k]
                 )
         for k in range(self._count):
             name, param = <str>self._names[k], self._checked(self._arrays[k], k)

@@ -1,9 +1,10 @@
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from numpy.typing import ArrayLike
 
 from fastdl._core.types import Array, Nested, Rate
-from fastdl.optim._parameters import Model
+from fastdl.optim._parameters import ParameterSet
 from fastdl.optim._rules import Rule
 
 def update_one(
@@ -16,7 +17,7 @@ def update_one(
     weight_decay: float,
 ) -> None: ...
 
-class Stepper(Model):
+class Stepper(ParameterSet):
     lr: Rate
     def _configure(
         self,
@@ -37,5 +38,5 @@ class Stepper(Model):
     def grad_norm(self) -> float | None: ...
     @property
     def current_lr(self) -> float: ...
-    def _set_l2(self, l2: float, count: int) -> None: ...
+    def l2_penalty(self, coefficients: Nested) -> AbstractContextManager[None]: ...
     def step(self, grads: Nested) -> None: ...

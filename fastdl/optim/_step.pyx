@@ -21,7 +21,7 @@ from fastdl.optim._elementwise cimport (
     update,
 )
 from fastdl.optim._loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
-from fastdl.optim._parameters cimport Model
+from fastdl.optim._parameters cimport ParameterSet
 from fastdl.optim._rules cimport Rule
 
 import sys
@@ -29,6 +29,8 @@ import sys
 import numpy as np
 
 cnp.import_array()
+
+cdef tuple NUMBER_TYPES = (float, int, np.number)
 
 
 cdef inline bint squares_fit(Measure found, double clip) noexcept:
@@ -102,22 +104,38 @@ def update_one(Rule rule not None, param, grad, tuple state not None, step, lr, 
         forget(&tensor, 1)
 
 
-cdef class Stepper(Model):
+cdef class L2Penalty:
+    """The context manager that `Stepper.l2_penalty` returns."""
+
+    cdef list open_penalties, coefficients
+
+    def __enter__(self):
+        self.open_penalties.append(self.coefficients)
+
+    def __exit__(self, error_type, error, traceback):
+        self.open_penalties.remove(self.coefficients)
+
+
+cdef class Stepper(ParameterSet):
     """The compiled half of an optimizer. A Python frame would cost more than a small step."""
 
     cdef Rule _rule
     cdef tuple _state
     cdef object _lr, _grad_norm
-    cdef double _max_grad_norm, _l2
+    cdef double _max_grad_norm
     cdef ndarray _decays, _skip_counts
-    cdef Py_ssize_t _steps, _l2_count
+    cdef Py_ssize_t _steps
+    cdef list _penalties  # The coefficients of each `l2_penalty` block that is open.
+
+    def __cinit__(self):
+        self._penalties = []
 
     def _configure(self, Rule rule not None, tuple state, decays, max_grad_norm, steps, skipped):
         """Takes new settings and counts, all or none. `state` has a tuple or None per slot."""
         cdef double limit = INFINITY
         if max_grad_norm is not None:
             limit = check_positive(max_grad_norm, "max_grad_norm")
-        for shape, name in zip(self._models, self._names):
+        for shape, name in zip(self._templates, self._names):
             rule.check_eps(precision_of(shape), name)
         self._decays = np.array(decays, np.float64).reshape(self._count)
         self._skip_counts = np.array(skipped, np.intp).reshape(self._count)
@@ -174,9 +192,35 @@ cdef class Stepper(Model):
         finally:
             self._release()
 
-    def _set_l2(self, double l2, Py_ssize_t count):
-        """From now on, the first `count` gradients also have l2 times their parameter."""
-        self._l2, self._l2_count = l2, min(count, self._count)
+    def l2_penalty(self, coefficients):
+        """Returns a context manager, inside which each step applies an L2 penalty.
+
+        The step adds coefficient × parameter to each gradient, after clipping. That is the
+        gradient of the penalty coefficient/2 × ‖parameter‖². It comes on top of `weight_decay`
+        and of any enclosing block, is never decoupled, and is not part of the saved state.
+
+        Args:
+            coefficients: Numbers of at least 0 that nest like the parameters. One number can
+                stand for a whole branch.
+
+        Examples:
+            >>> params = {"W": np.ones(1), "b": np.ones(1)}
+            >>> opt = fastdl.SGD(params, lr=1.0)
+            >>> with opt.l2_penalty({"W": 0.25, "b": 0.0}):
+            ...     opt.step({"W": [0.0], "b": [0.0]})
+            >>> params
+            {'W': array([0.75]), 'b': array([1.])}
+        """
+        cdef L2Penalty penalty = L2Penalty.__new__(L2Penalty)
+        cdef list values = [None] * self._count
+        cdef Py_ssize_t k
+        self._check_initialized()
+        self._tree.collect(coefficients, values, "coefficients", NUMBER_TYPES)
+        for k in range(self._count):
+            values[k] = check_non_negative(values[k], "each of the coefficients")
+        penalty.open_penalties = self._penalties
+        penalty.coefficients = values
+        return penalty
 
     cdef int _step(self, object grads) except -1:
         if self._rule is None:
@@ -194,8 +238,9 @@ cdef class Stepper(Model):
                 tensors[k].scalars = tensors[k - 1].scalars
             else:
                 tensors[k].scalars = self._rule.scalars(lr, decays[k], self._steps + 1 - skipped[k])
-        for k in range(self._l2_count):
-            tensors[k].scalars.weight_decay += self._l2
+        for coefficients in self._penalties:
+            for k in range(self._count):
+                tensors[k].scalars.weight_decay += <double>(<list>coefficients)[k]
         if self._rule.check_finite or self._max_grad_norm < INFINITY:
             self._grad_norm = screen(
                 tensors, self._count, self._names, self._rule.check_finite, self._max_grad_norm

@@ -52,7 +52,7 @@ class Optimizer(Stepper):
         self._bind(params, "params", "grads")
         self.lr = lr
         self._slots = {}
-        self._adopt(settings, 0, [0] * len(self._models))
+        self._adopt(settings, 0, [0] * len(self._templates))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in vars(self).get("_settings", ()):
@@ -129,7 +129,7 @@ class Optimizer(Stepper):
     def _copies(self, nested: Nested, name: str) -> list[Array]:
         root = f"state['state'][{name!r}]"
         values = self._tree.flatten(nested, root)
-        return list(map(copy_for, self._models, values, self._tree.names(root)))
+        return list(map(copy_for, self._templates, values, self._tree.names(root)))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return super().__reduce_ex__(2)  # The older ones cannot make a compiled base.

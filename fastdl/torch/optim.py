@@ -1,6 +1,6 @@
 """The optimizers. Their constructors, parameter groups and state are PyTorch's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from operator import attrgetter, itemgetter
 from types import NoneType
@@ -24,9 +24,15 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
     _keys: ClassVar[tuple[str, ...]]
     _counts_steps: ClassVar[bool] = True
     param_groups: list[Group]
+    # Parameters, and why they fell back. PyTorch's `__getstate__` leaves it out of copies.
+    _last_step: Sequence[tuple[list[Any], str | None]] = ()
 
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
+
+    def _fallback_reasons(self) -> dict[Any, str | None]:
+        """For each parameter that the last step updated, why PyTorch's code did it, or None."""
+        return {param: reason for params, reason in self._last_step for param in params}
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Updates the parameters that have gradients, and returns the closure's loss if given."""
@@ -45,6 +51,7 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
     vars(step)["hooked"] = True  # Tells PyTorch not to wrap it.
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._last_step = []
         if is_traced() or self.defaults["differentiable"] or hasattr(self, "found_inf"):
             return self._pytorchs_step(self.param_groups, closure)
         loss = None
@@ -72,7 +79,10 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
         step = step.__wrapped__ if getattr(step, "hooked", False) else step
         own, self.param_groups = self.param_groups, groups
         try:
-            return step(self, closure)
+            loss = step(self, closure)
+            updated = [p for group in groups for p in group["params"] if p.grad is not None]
+            self._last_step = [*self._last_step, (updated, "the kernels cannot take it")]
+            return loss
         finally:
             self.param_groups = own
 
@@ -94,6 +104,7 @@ class _OnKernels(torch.optim.Optimizer):  # type: ignore[misc]
         except _REFUSALS:
             return False
         torch.autograd.graph.increment_version(params)
+        self._last_step = [*self._last_step, (params, None)]
         return True
 
     def _step_on_kernels(self, group: Group, params: list[Any], grads: list[Any]) -> None:

@@ -255,3 +255,39 @@ def test_settings_are_held_as_plain_values_that_only_assignment_changes():
         optimizer.weight_decay["W"] = 0
     optimizer.weight_decay = dict(optimizer.weight_decay) | {"W": [0.5]}
     assert optimizer.weight_decay["W"] == (0.5,)
+
+
+@every_form
+def test_an_l2_penalty_equals_coupled_decay_inside_its_block(form, rng):
+    grads = {"W": [normal(rng, 5), normal(rng, 3)], "b": normal(rng, 2)}
+    penalized, decayed = (
+        form.optimizer({"W": [ones(5), ones(3)], "b": ones(2)}, max_grad_norm=1) for _ in "ab"
+    )
+    with penalized.l2_penalty({"W": 0.25, "b": 0}), penalized.l2_penalty(np.float32(0.5)):
+        penalized.step(grads)
+    decayed.weight_decay = {"W": 0.75, "b": 0.5}
+    decayed.step(grads)
+    decayed.weight_decay = 0.0
+    penalized.step(grads)
+    decayed.step(grads)
+    assert_same_bits(penalized.params, decayed.params)
+
+
+def test_an_l2_penalty_is_coupled_in_adamw_and_is_not_saved():
+    optimizer = fastdl.AdamW(ones(1), 0.5, weight_decay=0)
+    before = optimizer.state_dict()
+    with optimizer.l2_penalty(0.001):
+        assert_same_bits(optimizer.state_dict(), before)
+        optimizer.step([0])
+    assert optimizer.params[0] == pytest.approx(0.5, rel=1e-4)
+
+
+def test_an_l2_penalty_is_checked_and_ends_with_an_error():
+    optimizer = fastdl.SGD([ones(1)], 1)
+    for coefficients in (-1, [np.nan], [1, 2]):
+        with pytest.raises(ValueError, match="coefficients"):
+            optimizer.l2_penalty(coefficients)
+    with pytest.raises(FloatingPointError), optimizer.l2_penalty(1):
+        optimizer.step([[np.nan]])
+    optimizer.step([[0]])
+    assert optimizer.params[0] == 1
