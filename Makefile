@@ -25,8 +25,8 @@ test-peers: build $(VENV)/has-frameworks
 # The thread pool under ThreadSanitizer.
 test-pool:
 	mkdir -p build
-	$(CC) -O1 -g -Wall -Wextra -fsanitize=thread -Isrc_c src_c/threads/pool.c tests/threads/pool_stress.c \
-		-pthread -lm -o build/pool_stress
+	$(CC) -O1 -g -Wall -Wextra -fsanitize=thread -Isrc_c src_c/threads/*.c src_c/platform/os_posix.c \
+		tests/threads/pool_stress.c -pthread -ldl -lm -o build/pool_stress
 	build/pool_stress
 
 test-sanitizers: test-pool $(VENV)/has-build $(VENV)/has-test

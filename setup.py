@@ -1,16 +1,31 @@
 """Builds the Cython drivers, and the C loops once per instruction set and precision."""
 
 import os
+import re
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+
+class System(NamedTuple):
+    source: str  # The file that implements src_c/platform/os.h.
+    libraries: list[str]  # What that file needs to be linked with.
+    flags: list[str]  # For both the compiler and the linker.
+
+
+# The operating systems, by `os.name`.
+SYSTEMS = {
+    "posix": System("src_c/platform/os_posix.c", libraries=["dl"], flags=["-pthread"]),
+}
+
+# The instruction sets of each CPU architecture. src_c/core/dispatch.c lists the same ones.
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 ISA_FLAGS = {
@@ -18,69 +33,98 @@ ISA_FLAGS = {
     "aarch64": {"neon": []},
     "arm64": {"neon": []},
 }
-# Each file of inner loops, and the precisions that it is compiled for.
-LOOPS = {
-    "data/gather": (32,),
-    "dense/activations": (32, 64),
-    "init/draw": (32, 64),
-    "norm/batchnorm": (32, 64),
-    "norm/feature_math": (32, 64),
-    "optim/optim": (32, 64),
-    "core/tile": (32, 64),
-}
-# No contraction into FMA: results equal NumPy's bit for bit. Without errno and traps, square roots
-# and conditionals vectorize; neither changes a value.
-FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
-FLAGS += ["-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
 
-# The one module that links the pool and the loops; the others reach them through it.
+if os.name not in SYSTEMS:
+    raise SystemExit(f"fastdl builds on {', '.join(SYSTEMS)} systems, not on {os.name}")
+SYSTEM = SYSTEMS[os.name]
+
+FLAGS = [
+    "-O3",
+    "-g0",
+    # The compiler must not fuse a multiply and an add, or results would differ from NumPy's.
+    "-ffp-contract=off",
+    # These two let square roots and conditionals vectorize. Neither changes a value.
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fvisibility=hidden",
+    "-Wall",
+    "-Wextra",
+    *SYSTEM.flags,
+]
+
+# The one module that links the pool and the loops. The others reach them through it.
 RUNTIME = "fastdl._core.runtime"
-RUNTIME_SOURCES = ["src_c/core/dispatch.c", *glob("src_c/platform/*.c"), *glob("src_c/threads/*.c")]
+RUNTIME_SOURCES = [
+    "src_c/core/dispatch.c",
+    "src_c/platform/cpu_features.c",
+    SYSTEM.source,
+    *sorted(glob("src_c/threads/*.c")),
+]
+
+
+class LoopVariant(NamedTuple):
+    """One compilation of a file of loops."""
+
+    source: str
+    table_type: str
+    isa: str
+    isa_flags: list[str]
+    bits: int
+
+
+def loop_variants() -> list[LoopVariant]:
+    """Each file of FDL_LOOP_FILES in loops.h, for each instruction set and precision."""
+    machine = sysconfig.get_platform().rpartition("-")[2]
+    if machine not in ISA_FLAGS:
+        raise SystemExit(f"fastdl builds for {', '.join(ISA_FLAGS)}, not for {machine}")
+    header = Path("src_c/core/loops.h").read_text()
+    files = re.findall(r'(TYPED|UNTYPED)\(isa, (\w+), "(.+)"\)', header)
+    return [
+        LoopVariant(f"src_c/{source}", table_type, isa, flags, bits)
+        for kind, table_type, source in files
+        for bits in ((32, 64) if kind == "TYPED" else (32,))
+        for isa, flags in ISA_FLAGS[machine].items()
+    ]
 
 
 class BuildWithLoops(build_ext):
     def build_extensions(self) -> None:
-        machine = sysconfig.get_platform().rpartition("-")[2]
-        if machine not in ISA_FLAGS:
-            raise SystemExit(f"fastdl builds for {', '.join(ISA_FLAGS)}, not for {machine}")
-        variants = [
-            (name, f"{isa}_{bits}", [*flags, f"-DFDL_REAL_BITS={bits}"])
-            for name, precisions in LOOPS.items()
-            for bits in precisions
-            for isa, flags in ISA_FLAGS[machine].items()
-        ]
         runtime = next(module for module in self.extensions if module.name == RUNTIME)
         self.parallel = self.parallel or os.cpu_count()
         with ThreadPoolExecutor(self.parallel) as compilers:
-            runtime.extra_objects = list(compilers.map(lambda v: self.compile_loops(*v), variants))
+            runtime.extra_objects = list(compilers.map(self.compile_loops, loop_variants()))
         super().build_extensions()
 
-    def compile_loops(self, name: str, variant: str, flags: list[str]) -> str:
-        (compiled,) = self.compiler.compile(
-            [f"src_c/{name}.c"],
-            output_dir=os.path.join(self.build_temp, variant),
-            macros=[("FDL_TABLE", f"fdl_{Path(name).name}_{variant}")],
+    def compile_loops(self, variant: LoopVariant) -> str:
+        suffix = f"{variant.isa}_{variant.bits}"
+        (object_file,) = self.compiler.compile(
+            [variant.source],
+            output_dir=os.path.join(self.build_temp, suffix),
+            macros=[
+                ("FDL_TABLE", f"{variant.table_type}_{suffix}"),
+                ("FDL_REAL_BITS", str(variant.bits)),
+            ],
             include_dirs=["src_c"],
-            extra_postargs=FLAGS + flags,
+            extra_postargs=FLAGS + variant.isa_flags,
         )
-        return compiled
+        return object_file
 
 
 def extension(source: Path) -> Extension:
     name = ".".join(source.with_suffix("").parts)
-    owns_runtime = name == RUNTIME
+    is_runtime = name == RUNTIME
     return Extension(
         name,
-        [str(source), *(RUNTIME_SOURCES if owns_runtime else [])],
-        depends=sorted(glob("src_c/**/*.[ch]" if owns_runtime else "src_c/**/*.h", recursive=True)),
+        [str(source), *(RUNTIME_SOURCES if is_runtime else [])],
+        depends=sorted(glob("src_c/*/*.[ch]" if is_runtime else "src_c/*/*.h")),
         include_dirs=["src_c", np.get_include()],
         define_macros=[
             ("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_23_API_VERSION"),
         ],
-        libraries=["m", "dl"] if owns_runtime else ["m"],
+        libraries=["m", *(SYSTEM.libraries if is_runtime else [])],
         extra_compile_args=FLAGS,
-        extra_link_args=["-pthread"],
+        extra_link_args=SYSTEM.flags,
     )
 
 

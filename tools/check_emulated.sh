@@ -1,13 +1,29 @@
 #!/usr/bin/env bash
-# Runs the kernels' tests on an emulated x86-64 CPU without AVX, and on AArch64. Needs an x86-64
-# Debian with qemu-user and gcc-aarch64-linux-gnu; it changes nothing outside its scratch folder.
+# Checks which instruction sets fastdl finds on several emulated x86-64 CPUs. Then runs the kernels'
+# tests on one without AVX, on a Hygon and on AArch64. Needs an x86-64 Debian with qemu-user and
+# gcc-aarch64-linux-gnu, and changes nothing outside its scratch folder.
 source "$(dirname "$0")/common.sh"
 unset OPENBLAS_CORETYPE # A kernel chosen for the host would not run on the guest.
 cd "$root"
-baseline=(qemu-x86_64 -cpu Nehalem "$python")
-"${baseline[@]}" -c "import fastdl; fastdl.show_config()"
-"${baseline[@]}" -m pytest -q "${kernel_tests[@]}" | tail -n 20
 
+expect_isas() {
+    local cpu=$1 expected=$2 found
+    found=$(qemu-x86_64 -cpu "$cpu,check=off" "$python" -c \
+        "from fastdl._core import runtime; print(*runtime.supported_isas())")
+    echo "$cpu: $found"
+    [[ $found == "$expected" ]] || { echo "expected: $expected" >&2 && exit 1; }
+}
+expect_isas Nehalem "sse2"
+expect_isas Haswell "sse2 avx2"
+expect_isas Haswell,-xsave "sse2" # It has AVX2, but the system does not save the AVX registers.
+expect_isas Haswell,-fma "sse2"
+expect_isas Dhyana "sse2 avx2" # Made by Hygon, a vendor that GCC's own detection does not know.
+
+for cpu in Nehalem Dhyana; do
+    qemu-x86_64 -cpu "$cpu,check=off" "$python" -m pytest -q "${kernel_tests[@]}" | tail -n 20
+done
+
+# Unpack Debian's AArch64 Python into a folder, and cross-compile for it.
 copy_checkout
 guest=$scratch/guest
 mkdir -p "$scratch"/apt/{lists,archives}/partial "$guest"

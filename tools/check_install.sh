@@ -7,7 +7,8 @@ awk '/^```python/ {inside = 1; next} inside && /^```/ {exit} inside' README.md >
 "$python" -m build -q --outdir "$scratch/dist"
 cd "$scratch"
 
-# Repair fails for a wheel that fits no manylinux policy, and copies in any library outside it.
+# auditwheel fails if the wheel fits no manylinux policy. It copies any library that the policy
+# does not allow into a .libs folder, so that folder must stay empty.
 auditwheel repair --wheel-dir repaired dist/*.whl
 if "$python" -m zipfile --list repaired/*.whl | grep '\.libs/.'; then
     echo "the wheel links more than the C runtime" >&2

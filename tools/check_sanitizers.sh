@@ -19,8 +19,9 @@ for sanitizer in ${@:-address thread}; do
         ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
             check address,undefined libasan.so
     else
-        # It can follow neither a BLAS's or OpenMP's barriers, nor threads started after a fork.
+        # ThreadSanitizer cannot follow the barriers of a BLAS or of OpenMP, or threads that start
+        # after a fork. It also handles fatal signals itself.
         TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
-            check thread libtsan.so -k "not forked and not parallel_grid and not pytorch"
+            check thread libtsan.so -k "not forked and not parallel_grid and not pytorch and not faulthandler"
     fi
 done

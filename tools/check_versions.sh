@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds a wheel for each Python, by turns with GCC and Clang, and runs the suite on it. The oldest
-# Python tries its one wheel on the oldest NumPy as well. Arguments: interpreters, oldest first.
+# Builds a wheel for each Python, alternating between GCC and Clang, and runs the suite on it. The
+# oldest Python's wheel is also tested with the oldest NumPy. Arguments: interpreters, oldest first.
 source "$(dirname "$0")/common.sh"
 copy_checkout
 oldest_numpy=$(sed -n 's/^dependencies = \["numpy>=\([0-9.]*\)".*/\1/p' pyproject.toml)

@@ -12,8 +12,8 @@ copy_checkout() {
     cd "$scratch/source"
 }
 
-# The tests that exercise the loops, less those that start another interpreter or take minutes
-# under an emulator.
+# The tests that exercise the loops, except those that start another interpreter or take
+# minutes under an emulator.
 kernel_tests=(
     tests/optim/test_{parity,step,ema}.py tests/norm/test_{accuracy,properties,arguments}.py
     tests/data/test_take.py tests/dense/test_kernels.py

@@ -6,37 +6,44 @@ import sys
 import numpy as np
 
 from fastdl._core import outputs, runtime
-from fastdl._core.cpus import usable_cpus
+from fastdl._core.cpus import parse_count, usable_cpus
 from fastdl._core.scalars import check_integer
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the most threads that one call uses, its caller included. Above 256 means 256.
+    """Sets the most threads that one call uses, counting the calling thread.
 
-    The default is `FASTDL_NUM_THREADS`, or else the CPUs that affinity and the cgroup quota
-    allow, at most `OMP_NUM_THREADS`. No result depends on it, but for the rounding of `MLP`'s
-    matrix products.
+    The default is the environment variable `FASTDL_NUM_THREADS`. Without it, the default is the
+    number of CPUs that the process may use, or `OMP_NUM_THREADS` if that is lower. The number of
+    threads changes no result, except for the rounding of `MLP`'s matrix products.
+
+    Args:
+        n: The number of threads, at least 1. A number above 256 is taken as 256.
     """
     runtime.set_threads(check_integer(n, "n", 1))
 
 
 def get_num_threads() -> int:
-    """The most threads that one call uses."""
+    """Returns the most threads that one call uses, counting the calling thread."""
     return runtime.get_threads()
 
 
 def set_output_cache(max_bytes: int) -> None:
-    """Bounds the memory that freed outputs keep for reuse: 256 MiB by default, and 0 for none."""
+    """Limits the memory that fastdl keeps from freed result arrays, to reuse for new ones.
+
+    Args:
+        max_bytes: The limit, which starts at 256 MiB. A limit of 0 turns the cache off.
+    """
     outputs.set_limit(check_integer(max_bytes, "max_bytes", 0))
 
 
 def clear_output_cache() -> None:
-    """Returns to the system the memory that freed outputs keep for reuse."""
+    """Releases the memory that fastdl has kept from freed result arrays."""
     outputs.clear()
 
 
 def show_config() -> None:
-    """Prints what a bug report or a benchmark should state."""
+    """Prints the versions, instruction set, threads and cache size, as for a bug report."""
     from fastdl import __version__
 
     held, limit = outputs.usage()
@@ -59,14 +66,15 @@ def _default_isa() -> str:
 
 
 def _default_threads() -> int:
-    if own := os.environ.get("FASTDL_NUM_THREADS", "").strip():
-        if not own.isdecimal() or int(own) < 1:
-            raise ValueError(f"FASTDL_NUM_THREADS must be a positive integer, not {own!r}")
-        return int(own)
-    # OpenMP allows a list, one count per level of nesting. A bad value is not ours to refuse.
-    shared = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    limit = int(shared) if shared.isdecimal() else 0
-    return min(usable_cpus(), limit or runtime.MAX_THREADS)
+    if text := os.environ.get("FASTDL_NUM_THREADS", "").strip():
+        count = parse_count(text)
+        if count is None:
+            raise ValueError(f"FASTDL_NUM_THREADS must be a positive integer, not {text!r}")
+        return count
+    # OpenMP allows a list, with one count per level of nesting. The variable belongs to other
+    # libraries too, so a value that we cannot read is ignored.
+    openmp_count = parse_count(os.environ.get("OMP_NUM_THREADS", "").split(",")[0])
+    return min(usable_cpus(), openmp_count or runtime.MAX_THREADS)
 
 
 runtime.set_isa(_default_isa())

@@ -1,4 +1,5 @@
-# What all topics use of src_c/core/, whose headers document it, and arithmetic on sizes.
+# What all topics share: the declarations of src_c/core/, whose headers document them, and
+# arithmetic on sizes.
 
 cdef extern from "platform/cpu.h":
     enum:
@@ -38,6 +39,7 @@ cdef inline size_t round_up(size_t count, size_t multiple) noexcept nogil:
 
 
 cdef inline size_t share_of(size_t total, size_t pieces, size_t multiple) noexcept nogil:
+    """The size of a piece when `total` is cut into `pieces`, rounded up to a multiple."""
     return min(total, round_up(ceil_div(total, pieces), multiple))
 
 

@@ -10,15 +10,21 @@ cdef extern from "Python.h":
 
 ctypedef void (*Task)(void* context, size_t chunk) noexcept nogil
 
+# The instruction set in use, which holds the tables of loops.
 cdef const fdl_isa* isa() noexcept nogil
+
+# The most threads that `parallel` would use if this thread called it.
 cdef int threads() noexcept nogil
+
+# Calls task(context, chunk) for each chunk, on any threads, and returns when all are done.
+# `fdl_job` in src_c/threads/pool.h describes the arguments.
 cdef void parallel(
     Task task, void* context, size_t chunks, size_t traffic, bint backwards
 ) noexcept nogil
 
 
 cdef inline PyThreadState* release_gil(size_t traffic) noexcept:
-    # A job of a microsecond would wait far longer than that to get the GIL back.
+    # A tiny job keeps the GIL, because getting it back can take far longer than the job.
     return PyEval_SaveThread() if traffic > 65536 else NULL
 
 

@@ -1,16 +1,12 @@
-"""Initial weights, drawn with a variance that keeps signals from growing or fading by layer.
+"""Initial weights, with a variance that keeps signals from growing or fading from layer to layer.
 
-Every function takes:
-    shape: Of a dense layer's weights or a convolution's.
-    layout: "out_in" for (out, in, ...), as in PyTorch, or "in_out" for (..., in, out), as in
-        `x @ W` and Keras. It is never guessed.
-    distribution: "normal", or "uniform" with the same variance.
-    rng: A `Generator`, or a seed for one. A call takes one number from it.
-    dtype: float32 or float64.
+A layer's fan-in is the number of inputs that feed one output, and its fan-out is the number of
+outputs that one input feeds. They depend on which axis is which, so `layout` is always required.
 
->>> weights = fastdl.init.he((200, 100), layout="in_out", rng=0)
->>> round(float(weights.var()), 3)
-0.01
+Examples:
+    >>> weights = fastdl.init.he((200, 100), layout="in_out", rng=0)
+    >>> round(float(weights.var()), 3)
+    0.01
 """
 
 from __future__ import annotations
@@ -41,8 +37,22 @@ def xavier(
     rng: Seed = None,
     dtype: DTypeLike = np.float32,
 ) -> Array:
-    """Variance 1/fan_in, for tanh and sigmoid. Caffe calls it Xavier; PyTorch and Keras, LeCun."""
-    return draw(1, 0, shape, layout, distribution, rng, dtype)
+    """Draws weights with the variance `1 / fan_in`, which suits tanh and sigmoid.
+
+    Caffe calls this Xavier initialization. PyTorch and Keras call it LeCun initialization.
+
+    Args:
+        shape: The shape of a dense layer's or a convolution's weights.
+        layout: `"out_in"` for (out, in, ...), as in PyTorch, or `"in_out"` for (..., in, out), as
+            in `x @ W` and Keras.
+        distribution: `"normal"`, or `"uniform"` with the same variance.
+        rng: A NumPy `Generator`, or a seed for one. Each call takes one number from it.
+        dtype: float32 or float64.
+
+    Returns:
+        A new array of weights, drawn with mean 0.
+    """
+    return draw(shape, layout, distribution, rng, dtype, fan_in_factor=1, fan_out_factor=0)
 
 
 def he(
@@ -53,8 +63,22 @@ def he(
     rng: Seed = None,
     dtype: DTypeLike = np.float32,
 ) -> Array:
-    """Variance 2/fan_in, for ReLU (He et al., 2015). PyTorch calls it Kaiming."""
-    return draw(0.5, 0, shape, layout, distribution, rng, dtype)
+    """Draws weights with the variance `2 / fan_in`, which suits ReLU (He et al., 2015).
+
+    PyTorch calls this Kaiming initialization.
+
+    Args:
+        shape: The shape of a dense layer's or a convolution's weights.
+        layout: `"out_in"` for (out, in, ...), as in PyTorch, or `"in_out"` for (..., in, out), as
+            in `x @ W` and Keras.
+        distribution: `"normal"`, or `"uniform"` with the same variance.
+        rng: A NumPy `Generator`, or a seed for one. Each call takes one number from it.
+        dtype: float32 or float64.
+
+    Returns:
+        A new array of weights, drawn with mean 0.
+    """
+    return draw(shape, layout, distribution, rng, dtype, fan_in_factor=0.5, fan_out_factor=0)
 
 
 def glorot(
@@ -65,5 +89,19 @@ def glorot(
     rng: Seed = None,
     dtype: DTypeLike = np.float32,
 ) -> Array:
-    """Variance 2/(fan_in + fan_out) (Glorot and Bengio, 2010). PyTorch calls it Xavier."""
-    return draw(0.5, 0.5, shape, layout, distribution, rng, dtype)
+    """Draws weights with the variance `2 / (fan_in + fan_out)` (Glorot and Bengio, 2010).
+
+    PyTorch calls this Xavier initialization.
+
+    Args:
+        shape: The shape of a dense layer's or a convolution's weights.
+        layout: `"out_in"` for (out, in, ...), as in PyTorch, or `"in_out"` for (..., in, out), as
+            in `x @ W` and Keras.
+        distribution: `"normal"`, or `"uniform"` with the same variance.
+        rng: A NumPy `Generator`, or a seed for one. Each call takes one number from it.
+        dtype: float32 or float64.
+
+    Returns:
+        A new array of weights, drawn with mean 0.
+    """
+    return draw(shape, layout, distribution, rng, dtype, fan_in_factor=0.5, fan_out_factor=0.5)

@@ -1,4 +1,4 @@
-"""Draws an array of weights whose variance follows from its fans."""
+"""Draws an array of weights whose variance depends on its fan-in and fan-out."""
 
 cimport numpy as cnp
 from cpython.pystate cimport PyThreadState
@@ -19,18 +19,19 @@ cnp.import_array()
 cdef enum:
     CHUNK_VALUES = 8192
     # Drawing a value takes about as long as moving this many bytes.
-    VALUE_COST = 32
+    TRAFFIC_PER_VALUE = 32
 
 
-cdef struct Job:
+cdef struct DrawJob:
     const fdl_draw_loops* loops
     fdl_draw draw
     size_t size
 
 
 cdef void run_chunk(void* context, size_t chunk) noexcept nogil:
-    cdef const Job* job = <const Job*>context
-    job.loops.fill(&job.draw, chunk * CHUNK_VALUES, min((chunk + 1) * CHUNK_VALUES, job.size))
+    cdef const DrawJob* job = <const DrawJob*>context
+    cdef size_t first = chunk * CHUNK_VALUES
+    job.loops.fill(&job.draw, first, min(first + CHUNK_VALUES, job.size))
 
 
 cpdef (int, int) weight_axes(int ndim, object layout) except *:
@@ -44,29 +45,38 @@ cpdef (int, int) weight_axes(int ndim, object layout) except *:
     return ndim - 2, ndim - 1
 
 
-def draw(double in_share, double out_share, shape, layout, distribution, rng, dtype):
-    """The variance is 1 / (in_share * fan_in + out_share * fan_out)."""
+def draw(shape, layout, distribution, rng, dtype, *, double fan_in_factor, double fan_out_factor):
+    """Weights with the variance 1 / (fan_in_factor * fan_in + fan_out_factor * fan_out)."""
     cdef list lengths = list(shape) if hasattr(shape, "__iter__") else [shape]
     cdef cnp.npy_intp sizes[MAX_DIMS]
-    cdef int axes[MAX_DIMS]
-    cdef int ndim = len(lengths), inputs, outputs, k
-    cdef Job job
+    cdef int c_order[MAX_DIMS]
+    cdef int ndim = len(lengths)
+    cdef int axis, input_axis, output_axis
     if ndim > MAX_DIMS:
-        raise ValueError(f"shape has {ndim} dimensions, which no array can have")
-    for k in range(ndim):
-        sizes[k], axes[k] = check_integer(lengths[k], "a length in shape", 1), k
-    inputs, outputs = weight_axes(ndim, layout)
+        raise ValueError(f"shape has {ndim} dimensions, but an array can have at most {MAX_DIMS}")
+    for axis in range(ndim):
+        sizes[axis] = check_integer(lengths[axis], "a length in shape", 1)
+        c_order[axis] = axis
+    input_axis, output_axis = weight_axes(ndim, layout)
     if distribution not in ("normal", "uniform"):
         raise ValueError(f'distribution must be "normal" or "uniform", not {distribution!r}')
-    cdef ndarray weights = new_output(ndim, sizes, axes, float_dtype(dtype))
-    job.loops, job.size = fdl_draw_loops_of(isa(), precision_of(weights)), cnp.PyArray_SIZE(weights)
-    job.draw = fdl_draw(
-        weights.data,
-        np.random.default_rng(rng).bit_generator.random_raw(),
-        1 / sqrt(job.size * (in_share / sizes[outputs] + out_share / sizes[inputs])),
-        distribution == "normal",
+    cdef ndarray weights = new_output(ndim, sizes, c_order, float_dtype(dtype))
+
+    cdef DrawJob job
+    job.loops = fdl_draw_loops_of(isa(), precision_of(weights))
+    job.size = cnp.PyArray_SIZE(weights)
+    # The fan-in is the size divided by the outputs, and the fan-out is the size over the inputs.
+    cdef double inverse_variance = job.size * (
+        fan_in_factor / sizes[output_axis] + fan_out_factor / sizes[input_axis]
     )
-    cdef PyThreadState* state = release_gil(job.size * VALUE_COST)
-    parallel(run_chunk, &job, ceil_div(job.size, CHUNK_VALUES), job.size * VALUE_COST, False)
-    restore_gil(state)
+    job.draw = fdl_draw(
+        values=weights.data,
+        state=np.random.default_rng(rng).bit_generator.random_raw(),
+        deviation=1 / sqrt(inverse_variance),
+        normal=distribution == "normal",
+    )
+    cdef size_t traffic = job.size * TRAFFIC_PER_VALUE
+    cdef PyThreadState* thread_state = release_gil(traffic)
+    parallel(run_chunk, &job, ceil_div(job.size, CHUNK_VALUES), traffic, backwards=False)
+    restore_gil(thread_state)
     return weights

@@ -1,42 +1,38 @@
-/* Finds the loops that this CPU can run. Compiled for the baseline, like all that precedes it. */
+/* Gathers each instruction set's tables, and finds those that a CPU can run. This file is compiled
+ * for the baseline instruction set, so it is safe to run on any CPU. */
 #include "core/loops.h"
+#include "platform/cpu_features.h"
 
-#define DEFINE_ISA(isa)                                                                            \
-    extern const fdl_optim_loops fdl_optim_##isa##_32, fdl_optim_##isa##_64;                       \
-    extern const fdl_batchnorm_loops fdl_batchnorm_##isa##_32, fdl_batchnorm_##isa##_64;           \
-    extern const fdl_feature_loops fdl_feature_math_##isa##_32, fdl_feature_math_##isa##_64;       \
-    extern const fdl_dense_loops fdl_activations_##isa##_32, fdl_activations_##isa##_64;           \
-    extern const fdl_draw_loops fdl_draw_##isa##_32, fdl_draw_##isa##_64;                          \
-    extern const fdl_tile_loops fdl_tile_##isa##_32, fdl_tile_##isa##_64;                          \
-    extern const fdl_gather_loops fdl_gather_##isa##_32;                                           \
-    static const fdl_isa isa = {#isa,                                                              \
-                                &fdl_optim_##isa##_32.vector_bytes,                                \
-                                {&fdl_optim_##isa##_32, &fdl_optim_##isa##_64},                    \
-                                {&fdl_batchnorm_##isa##_32, &fdl_batchnorm_##isa##_64},            \
-                                {&fdl_feature_math_##isa##_32, &fdl_feature_math_##isa##_64},      \
-                                {&fdl_activations_##isa##_32, &fdl_activations_##isa##_64},        \
-                                {&fdl_draw_##isa##_32, &fdl_draw_##isa##_64},                      \
-                                {&fdl_tile_##isa##_32, &fdl_tile_##isa##_64},                      \
-                                &fdl_gather_##isa##_32}
+/* setup.py names each table <type>_<isa>_<bits>. */
+#define DECLARE_TYPED(isa, type, file) extern const type type##_##isa##_32, type##_##isa##_64;
+#define DECLARE_UNTYPED(isa, type, file) extern const type type##_##isa##_32;
+#define LIST_TYPED(isa, type, file) .type##_tables = {&type##_##isa##_32, &type##_##isa##_64},
+#define LIST_UNTYPED(isa, type, file) .type##_table = &type##_##isa##_32,
 
+#define DEFINE_ISA(isa, features)                                                                  \
+    FDL_LOOP_FILES(DECLARE_TYPED, DECLARE_UNTYPED, isa)                                            \
+    static const fdl_isa isa = {.name = #isa,                                                      \
+                                .required_features = features,                                     \
+                                .vector_bytes = &fdl_optim_loops_##isa##_32.vector_bytes,          \
+                                FDL_LOOP_FILES(LIST_TYPED, LIST_UNTYPED, isa)}
+
+/* The same instruction sets as ISA_FLAGS in setup.py, narrowest first. */
 #ifdef __x86_64__
-DEFINE_ISA(sse2);
-DEFINE_ISA(avx2);
-DEFINE_ISA(avx512);
-
-const fdl_isa *fdl_supported_isa(int index) {
-    /* The builtin also asks whether the operating system saves the wide registers. */
-    bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512vl");
-    const fdl_isa *all[] = {&sse2, &avx2, &avx512};
-    return index < 1 + has_avx2 + has_avx512 ? all[index] : NULL;
-}
+DEFINE_ISA(sse2, 0);
+DEFINE_ISA(avx2, FDL_CPU_AVX2);
+DEFINE_ISA(avx512, FDL_CPU_AVX512);
+static const fdl_isa *const ISAS[] = {&sse2, &avx2, &avx512};
 #else
-DEFINE_ISA(neon);
-
-const fdl_isa *fdl_supported_isa(int index) {
-    return index == 0 ? &neon : NULL;
-}
+DEFINE_ISA(neon, 0);
+static const fdl_isa *const ISAS[] = {&neon};
 #endif
+
+const fdl_isa *fdl_supported_isa(unsigned cpu_features, int index) {
+    int supported = 0;
+    for (size_t k = 0; k < sizeof ISAS / sizeof *ISAS; k++) {
+        unsigned missing = ISAS[k]->required_features & ~cpu_features;
+        if (!missing && supported++ == index)
+            return ISAS[k];
+    }
+    return NULL;
+}

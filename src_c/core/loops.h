@@ -1,5 +1,8 @@
-/* The serial inner loops, as tables of functions: one table per ISA and precision.
- * Loops check nothing. Pointers to values are aligned to the value's size. */
+/* The serial inner loops. Each file of loops is compiled once per instruction set (ISA) and
+ * precision, and defines one table of functions under the name FDL_TABLE.
+ *
+ * Loops check nothing. A pointer to values must be aligned to the size of one value, unless the
+ * loop's header says otherwise. */
 #ifndef FDL_LOOPS_H
 #define FDL_LOOPS_H
 
@@ -10,50 +13,49 @@
 #include "norm/batchnorm.h"
 #include "optim/optim.h"
 
-enum { FDL_FLOAT32, FDL_FLOAT64 };
+/* Every file of loops, with the type of its table. To add a file, include its header above and add
+ * a line here: setup.py and dispatch.c both read this list. A TYPED file is compiled for float32
+ * and for float64. An UNTYPED file only moves bytes, and is compiled once per ISA. */
+/* clang-format off */
+#define FDL_LOOP_FILES(TYPED, UNTYPED, isa)                                                        \
+    TYPED(isa, fdl_tile_loops, "core/tile.c")                                                      \
+    UNTYPED(isa, fdl_gather_loops, "data/gather.c")                                                \
+    TYPED(isa, fdl_dense_loops, "dense/activations.c")                                             \
+    TYPED(isa, fdl_draw_loops, "init/draw.c")                                                      \
+    TYPED(isa, fdl_batchnorm_loops, "norm/batchnorm.c")                                            \
+    TYPED(isa, fdl_feature_loops, "norm/feature_math.c")                                           \
+    TYPED(isa, fdl_optim_loops, "optim/optim.c")
+/* clang-format on */
 
+enum { FDL_FLOAT32, FDL_FLOAT64, FDL_PRECISIONS };
+
+#define FDL_TYPED_FIELD(isa, type, file) const type *type##_tables[FDL_PRECISIONS];
+#define FDL_UNTYPED_FIELD(isa, type, file) const type *type##_table;
+
+/* All the tables of one instruction set. */
 typedef struct {
     const char *name;
+    unsigned required_features; /* From platform/cpu_features.h. */
     const int *vector_bytes; /* Lets a test prove which instruction set the loops were built for. */
-    const fdl_optim_loops *optim[2];
-    const fdl_batchnorm_loops *batchnorm[2];
-    const fdl_feature_loops *features[2];
-    const fdl_dense_loops *dense[2];
-    const fdl_draw_loops *draw[2];
-    const fdl_tile_loops *tile[2];
-    const fdl_gather_loops *gather;
+    FDL_LOOP_FILES(FDL_TYPED_FIELD, FDL_UNTYPED_FIELD, )
 } fdl_isa;
 
-/* The ISAs that this CPU runs, from the narrowest at 0; NULL past the widest. */
-const fdl_isa *fdl_supported_isa(int index);
+/* The ISAs that a CPU with these features runs. The narrowest has index 0, and an index past the
+ * widest gives NULL. */
+const fdl_isa *fdl_supported_isa(unsigned cpu_features, int index);
 
-/* Each topic's Cython declares only its own table, and reaches it through one of these. */
-static inline const fdl_optim_loops *fdl_optim_loops_of(const fdl_isa *isa, int precision) {
-    return isa->optim[precision];
-}
-
-static inline const fdl_batchnorm_loops *fdl_batchnorm_loops_of(const fdl_isa *isa, int precision) {
-    return isa->batchnorm[precision];
-}
-
-static inline const fdl_feature_loops *fdl_feature_loops_of(const fdl_isa *isa, int precision) {
-    return isa->features[precision];
-}
-
-static inline const fdl_dense_loops *fdl_dense_loops_of(const fdl_isa *isa, int precision) {
-    return isa->dense[precision];
-}
-
-static inline const fdl_draw_loops *fdl_draw_loops_of(const fdl_isa *isa, int precision) {
-    return isa->draw[precision];
-}
-
-static inline const fdl_tile_loops *fdl_tile_loops_of(const fdl_isa *isa, int precision) {
-    return isa->tile[precision];
-}
-
-static inline const fdl_gather_loops *fdl_gather_loops_of(const fdl_isa *isa) {
-    return isa->gather;
-}
+/* Defines a function that fetches each table, named after the table's type. For example:
+ *     fdl_optim_loops_of(isa, FDL_FLOAT32)
+ *     fdl_gather_loops_of(isa)
+ * With these, a topic's Cython needs to declare only its own table. */
+#define FDL_TYPED_GETTER(unused, type, file)                                                       \
+    static inline const type *type##_of(const fdl_isa *isa, int precision) {                       \
+        return isa->type##_tables[precision];                                                      \
+    }
+#define FDL_UNTYPED_GETTER(unused, type, file)                                                     \
+    static inline const type *type##_of(const fdl_isa *isa) {                                      \
+        return isa->type##_table;                                                                  \
+    }
+FDL_LOOP_FILES(FDL_TYPED_GETTER, FDL_UNTYPED_GETTER, )
 
 #endif

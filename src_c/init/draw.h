@@ -1,5 +1,5 @@
-/* Random weights. Value k comes from word k + 1 of a SplitMix64 stream, and a normal one from its
- * neighbour's word too, so any stretch can be drawn without those before it. */
+/* Random weights. Uniform value k comes from word k + 1 of a SplitMix64 stream, and a pair of
+ * normal values from the same two words. So any range can be drawn without those before it. */
 #ifndef FDL_DRAW_H
 #define FDL_DRAW_H
 
@@ -10,12 +10,12 @@
 typedef struct {
     char *values;
     uint64_t state;
-    double deviation;
-    bool normal; /* Or else uniform. */
+    double deviation; /* The standard deviation. The mean is 0. */
+    bool normal;      /* The distribution is normal if true, and uniform if false. */
 } fdl_draw;
 
 typedef struct {
-    /* Fills values `first`, which is even, to `end` - 1. */
+    /* Fills the values from `first` to `end` - 1. `first` must be even. */
     void (*fill)(const fdl_draw *job, size_t first, size_t end);
 } fdl_draw_loops;
 

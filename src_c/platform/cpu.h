@@ -1,4 +1,7 @@
-/* What a thread needs from its CPU, whatever the vector width. */
+/* The few instructions that threads need, for each CPU architecture.
+ *
+ * cpu_relax tells the CPU that this thread is in a spin loop. The float mode is a thread's rounding
+ * and flush-to-zero settings, without the flags that record past exceptions. */
 #ifndef FDL_CPU_H
 #define FDL_CPU_H
 
@@ -13,7 +16,6 @@ static inline void cpu_relax(void) {
     _mm_pause();
 }
 
-/* Rounding and flush-to-zero settings, without the sticky exception flags. */
 static inline uint64_t cpu_float_mode(void) {
     return _mm_getcsr() & ~(unsigned)_MM_EXCEPT_MASK;
 }

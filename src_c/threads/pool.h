@@ -1,40 +1,46 @@
-/* A small thread pool that shares its cores politely with a BLAS. */
+/* The process's thread pool. It gives way when other threads, such as a BLAS's, need the cores. */
 #ifndef FDL_POOL_H
 #define FDL_POOL_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "platform/os.h"
+
 #define FDL_MAX_THREADS 256
 
 typedef void (*fdl_task)(void *context, size_t chunk);
 
+/* A job calls task(context, chunk) once for each chunk below `chunks`, in any order and on any
+ * threads. Its chunks should cost about the same. */
 typedef struct {
     fdl_task task;
     void *context;
     size_t chunks;
+    /* The bytes that all chunks together read and write, as a measure of the job's cost. */
+    size_t traffic;
+    /* Each thread takes its chunks from last to first. After a forward job on the same arrays, it
+     * then starts with the data that is still in its cache. */
     bool backwards;
-} fdl_request;
+} fdl_job;
 
-/* Runs some of a job's chunks on this thread. */
-static inline void fdl_run_range(fdl_request job, size_t first, size_t end) {
+/* Runs the chunks from `first` to `end` - 1 on this thread. */
+static inline void fdl_run_chunks(const fdl_job *job, size_t first, size_t end) {
     for (size_t i = first; i < end; i++)
-        job.task(job.context, job.backwards ? first + end - 1 - i : i);
+        job->task(job->context, job->backwards ? first + end - 1 - i : i);
 }
 
-/* Calls task(context, chunk) once for each chunk below `chunks`, in any order and on any threads,
- * and returns when all are done. Chunks should cost about the same; `traffic` is the bytes that
- * all together move. With `backwards`, each thread starts where it ended in a like job before,
- * which its cache still holds. Any thread may call this at any time, a task included. */
-void fdl_parallel(fdl_task task, void *context, size_t chunks, size_t traffic, bool backwards);
+/* Runs a job, with the workers' help if that pays, and returns when it is done. Any thread may call
+ * this at any time, even from within a task. */
+void fdl_run_on_pool(const fdl_job *job);
 
 /* How many of the available threads a job has enough work for. */
-int fdl_useful_threads(int available, size_t chunks, size_t traffic);
+int fdl_useful_threads(const fdl_job *job, int available);
 
-/* The most threads on one job, the caller included, held to 1 to FDL_MAX_THREADS. Exported for
- * threadpoolctl, which finds libraries by their symbols. */
-__attribute__((visibility("default"))) void fdl_set_threads(int count);
-__attribute__((visibility("default"))) int fdl_get_threads(void);
+/* The most threads on one job, the caller included. A count is clamped to between 1 and
+ * FDL_MAX_THREADS. These are exported because threadpoolctl finds libraries by their symbols. */
+FDL_EXPORT void fdl_set_threads(int count);
+FDL_EXPORT int fdl_get_threads(void);
 
 /* How many chunks have run on a worker rather than on their caller. */
 size_t fdl_helped_chunks(void);

@@ -25,6 +25,9 @@ def test_the_environment_chooses_the_instruction_set(isa):
         ({}, cpus.usable_cpus()),
         ({"OMP_NUM_THREADS": "1,4"}, 1),
         ({"OMP_NUM_THREADS": "9999"}, cpus.usable_cpus()),
+        ({"OMP_NUM_THREADS": "9" * 5000}, cpus.usable_cpus()),
+        ({"OMP_NUM_THREADS": "-1,\N{SUPERSCRIPT TWO},\udcff"}, cpus.usable_cpus()),
+        ({"OMP_NUM_THREADS": "0", "FASTDL_NUM_THREADS": " ", "FASTDL_ISA": ""}, cpus.usable_cpus()),
         ({"OMP_NUM_THREADS": "1", "FASTDL_NUM_THREADS": "3"}, 3),
     ],
 )
@@ -58,15 +61,27 @@ def test_thread_counts_are_checked():
             3,
         ),
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
+        # Contents that make no sense set no quota, and do not hide a quota that does.
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "300", "cpu/cpu.cfs_period_us": "0"}, 64),
+        ("0::/a", {"a/cpu.max": "100000 0", "cpu.max": "400 100"}, 4),
+        ("0::/", {"cpu.max": "0 100000"}, 64),
+        ("0::/", {"cpu.max": "100000 max"}, 64),
+        ("0::/", {"cpu.max": "100000 -1"}, 64),
+        ("0::/", {"cpu.max": "\N{SUPERSCRIPT TWO} 1"}, 64),
+        ("0::/", {"cpu.max": "9" * 5000 + " 1"}, 64),
+        ("0::/", {"cpu.max": ""}, 64),
+        ("0::/", {"cpu.max/is_a_folder": ""}, 64),
+        ("\nno colons\n1:cpu\n0::/a\0b", {"cpu.max": "200 100"}, 2),
+        ("0::/a:b\fc", {"a:b\fc/cpu.max": "200 100"}, 2),
     ],
 )
 def test_a_cgroup_quota_on_a_host_of_64(membership, files, count, tmp_path, monkeypatch):
     for name, text in {"membership": f"7:memory:/x\n{membership}", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_text(text + "\n", encoding="utf-8")
     quotas = list(cpus.cgroup_quotas(str(tmp_path / "membership"), str(tmp_path)))
     monkeypatch.setattr(cpus, "cgroup_quotas", lambda: quotas)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(runtime, "count_allowed_cpus", lambda: 64)
     assert cpus.usable_cpus() == count
 
 

@@ -1,5 +1,5 @@
-/* Hammers the pool from several callers, for ThreadSanitizer to watch. Chunks write plain memory,
- * so any missing ordering between a caller and a worker is a reported race. */
+/* Runs many jobs on the pool from several callers, for ThreadSanitizer to watch. Chunks write plain
+ * memory, so any missing ordering between a caller and a worker is a reported race. */
 #include <assert.h>
 #include <fenv.h>
 #include <pthread.h>
@@ -15,12 +15,12 @@ typedef struct {
     int runs[MAX_CHUNKS];
     int rounding;
     bool nests;
-} tally;
+} counting_job;
 
 static void run_job(unsigned *seed, bool nests);
 
 static void count(void *context, size_t chunk) {
-    tally *job = context;
+    counting_job *job = context;
     volatile float one = 1, tiny = 1e-20f;
     assert((one + tiny > 1) == (job->rounding == FE_UPWARD));
     for (volatile int spin = 0; spin < 300; spin++)
@@ -31,12 +31,16 @@ static void count(void *context, size_t chunk) {
 }
 
 static void run_job(unsigned *seed, bool nests) {
-    tally job = {.rounding = rand_r(seed) % 2 ? FE_UPWARD : FE_TONEAREST, .nests = nests};
+    counting_job job = {.rounding = rand_r(seed) % 2 ? FE_UPWARD : FE_TONEAREST, .nests = nests};
     size_t chunks = rand_r(seed) % MAX_CHUNKS;
     fenv_t environment;
     fegetenv(&environment);
     fesetround(job.rounding);
-    fdl_parallel(count, &job, chunks, LARGE, rand_r(seed) % 2);
+    fdl_run_on_pool(&(fdl_job){.task = count,
+                               .context = &job,
+                               .chunks = chunks,
+                               .traffic = LARGE,
+                               .backwards = rand_r(seed) % 2});
     fesetenv(&environment);
     for (size_t chunk = 0; chunk < MAX_CHUNKS; chunk++)
         assert(job.runs[chunk] == (chunk < chunks));

@@ -15,7 +15,7 @@ from tests.checks import assert_same_bits, run_python
 X = np.random.default_rng(0).standard_normal((2000, 700), np.float32)
 
 
-def all_families():
+def run_each_kind_of_kernel():
     param = X.copy()
     fastdl.Adam(param, max_grad_norm=1).step(X)
     y, saved = fastdl.batchnorm_forward(X)
@@ -25,29 +25,29 @@ def all_families():
 def workers_help():
     before, deadline = runtime.helped_chunks(), time.monotonic() + 60
     while runtime.helped_chunks() == before and time.monotonic() < deadline:
-        all_families()
+        run_each_kind_of_kernel()
     return runtime.helped_chunks() > before
 
 
 def test_one_thread_works_alone_and_more_get_help():
     fastdl.set_num_threads(1)
     before = runtime.helped_chunks()
-    expected = all_families()
+    expected = run_each_kind_of_kernel()
     assert runtime.helped_chunks() == before
     for count in (64, 2):
         fastdl.set_num_threads(count)
         assert workers_help() or os.cpu_count() == 1
-        assert_same_bits(all_families(), expected)
+        assert_same_bits(run_each_kind_of_kernel(), expected)
 
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle pool", "busy pool"])
 def test_a_forked_child_has_a_working_pool(busy):
     fastdl.set_num_threads(3)
-    expected, stop = all_families(), threading.Event()
+    expected, stop = run_each_kind_of_kernel(), threading.Event()
 
     def keep_busy():
         while busy and not stop.is_set():
-            all_families()
+            run_each_kind_of_kernel()
 
     with ThreadPoolExecutor(1) as background, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, on fork with threads.
@@ -57,7 +57,7 @@ def test_a_forked_child_has_a_working_pool(busy):
             if not (child := os.fork()):
                 try:
                     signal.alarm(120)
-                    assert_same_bits(all_families(), expected)
+                    assert_same_bits(run_each_kind_of_kernel(), expected)
                     os._exit(0 if os.cpu_count() == 1 or workers_help() else 2)
                 finally:
                     os._exit(1)
@@ -66,18 +66,24 @@ def test_a_forked_child_has_a_working_pool(busy):
     assert [os.waitpid(child, 0)[1] for child in children] == [0] * 5
 
 
-def test_callers_with_their_own_objects(threads):
-    expected = all_families()
+def test_concurrent_callers_with_their_own_objects_get_the_same_results(threads):
+    expected = run_each_kind_of_kernel()
     with ThreadPoolExecutor(4) as callers:
-        list(callers.map(lambda _: assert_same_bits(all_families(), expected), range(12)))
+        list(
+            callers.map(lambda _: assert_same_bits(run_each_kind_of_kernel(), expected), range(12))
+        )
 
 
 def count_successes(call, times=40):
+    """Makes the call from several threads at once, and counts those that were not refused."""
+
     def attempt(_):
         try:
             call()
         except RuntimeError as error:
-            return 0 if "in use" in str(error) else None
+            if "in use" not in str(error):
+                raise
+            return 0
         return 1
 
     with ThreadPoolExecutor(4) as callers:
@@ -86,7 +92,7 @@ def count_successes(call, times=40):
     return successes
 
 
-class Intruding:
+class InputThatMakesASecondCall:
     """An input that, while it is being read, has another thread make a call."""
 
     def __init__(self, call):
@@ -103,7 +109,7 @@ class Intruding:
 )
 def test_a_second_caller_is_refused(make):
     call = make()
-    call(values := Intruding(call))
+    call(values := InputThatMakesASecondCall(call))
     assert {str(error).partition(" is ")[2] for error in values.errors} == {
         "in use by another call"
     }
@@ -141,7 +147,7 @@ def test_workers_start_lazily_and_do_not_hold_up_exit():
 
 
 @pytest.mark.measures_memory
-def test_a_thread_with_the_smallest_stack():
+def test_kernels_run_on_a_thread_with_the_smallest_stack():
     code = """
         import os, threading, numpy as np, fastdl
         x = np.ones((50, 50))
