@@ -1,138 +1,173 @@
-"""The BatchNorm layers. Their constructors, parameters and buffers are PyTorch's own."""
+"""The BatchNorm layers. Their classes, parameters and buffers are PyTorch's own."""
 
-import copy
+import functools
+from abc import ABCMeta
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 from torch.compiler import is_compiling
+from torch.nn import functional
 
-from fastdl.norm import _batchnorm as kernels
-from fastdl.norm._running import accumulate
-from fastdl.torch.bridge import PLAIN_TYPES, array_of, has_memory, is_traced, optional_array, team
+from fastdl.torch.bridge import PLAIN_TYPES, why_traced, why_unreadable
+from fastdl.torch.functional import try_batch_norm
+from fastdl.torch.internals import (
+    BatchNormBase,
+    batchnorm_tensors,
+    check_batchnorm_rank,
+    has_function_mode,
+    is_jit_tracing,
+)
+from fastdl.torch.override import Override, has_foreign_forward, is_overridden, scripted_as
+from fastdl.torch.records import record_of
 
 Model = TypeVar("Model")
-# Below this, crossing from PyTorch to the kernels and back costs more than they save.
+# With fewer input values, calling the kernels from PyTorch costs more than they save.
 MIN_VALUES = 1 << 16
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_TOO_SMALL = f"the input has fewer than {MIN_VALUES:,} values, too few for the kernels to gain"
+_pytorch_forward = BatchNormBase.forward
 
 
-class _Normalize(torch.autograd.Function):  # type: ignore[misc]
-    """Gives y its place in the graph. `results` is (y, saved, eps, frozen)."""
+def _forward(layer: Any, input: Any) -> Any:
+    if is_compiling():  # A record would be a side effect, which not all compiled code may have.
+        return _pytorch_forward(layer, input)
+    record = record_of(layer)
+    record.passes = ()
+    # These tracers would notice even the look at the input's size.
+    if type(input) not in PLAIN_TYPES:
+        record.reason = why_traced() or f"the input {why_unreadable(input)}"
+        return _pytorch_forward(layer, input)
+    if (is_jit_tracing() or has_function_mode()) and (reason := why_traced()):
+        record.reason = reason
+        return _pytorch_forward(layer, input)
 
-    @staticmethod
-    def forward(ctx: Any, x: Any, weight: Any, bias: Any, results: tuple[Any, ...]) -> Any:
-        y, saved, ctx.eps, ctx.frozen = results
-        # Only autograd holds x, so that its checks of versions, and checkpointing, work.
-        ctx.save_for_backward(x, weight)
-        ctx.statistics = saved._with_x(None)
-        return torch.from_numpy(y)
+    check_batchnorm_rank(layer, input)
+    weight, bias, mean, var, batch_count = batchnorm_tensors(layer)
+    momentum = 0.0 if layer.momentum is None else layer.momentum
+    if layer.training and not layer.track_running_stats:
+        mean = var = None
+    elif layer.training and batch_count is not None:
+        batch_count.add_(1)
+        if layer.momentum is None:  # Every batch so far has the same weight.
+            momentum = 1 / float(batch_count)
+    use_batch_statistics = layer.training or (mean is None and var is None)
+    arguments = (input, mean, var, weight, bias, use_batch_statistics, momentum, layer.eps)
 
-    @staticmethod
-    def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
-        (x, weight), saved, wanted = ctx.saved_tensors, ctx.statistics, ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled() or is_traced() or not (has_memory(dy) and has_memory(x)):
-            # PyTorch's own backward can be differentiated again.
-            mean, var = (torch.tensor(values, dtype=x.dtype) for values in (saved.mean, saved.var))
-            grads = torch.ops.aten.native_batch_norm_backward(
-                dy, x, weight, mean, var, mean, (var + ctx.eps).rsqrt(),
-                not ctx.frozen, ctx.eps, list(wanted),
-            )  # fmt: skip
-        else:
-            with team:
-                arrays = kernels.backward(array_of(dy), saved._with_x(array_of(x)), None)
-            grads = map(torch.from_numpy, arrays)
-        return *(grad if needed else None for grad, needed in zip(grads, wanted, strict=True)), None
-
-
-class _OnKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
-    def __prepare_scriptable__(self) -> Any:
-        """`torch.jit.script` compiles PyTorch's own layer in its place, on the same tensors."""
-        twin = copy.copy(self)
-        twin.__class__ = next(kind for kind in _OURS if isinstance(self, kind))
-        return twin if type(self) in _OURS.values() else self
-
-    def forward(self, input: Any) -> Any:
-        if isinstance(input, torch.fx.Proxy):  # Stay one node of the graph, as PyTorch's layers do.
-            tracer = input.tracer
-            return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
-        # Size comes early, since a small layer's time is all in such checks.
-        recorded = type(input) not in PLAIN_TYPES or is_compiling() or torch._C._is_tracing()
-        if recorded or input.numel() < MIN_VALUES or is_traced() or not has_memory(input):
-            return super().forward(input)
-        tensors = weight, bias, mean, _ = (
-            self.weight,
-            self.bias,
-            self.running_mean,
-            self.running_var,
-        )
-        if not _suits_the_kernels(input, tensors):
-            return super().forward(input)
-        self._check_input_dim(input)
-        frozen = not self.training and mean is not None
-        x, gamma, beta, *running = map(optional_array, (input, *tensors))
-        given = running if frozen else (None, None)
-        try:
-            with team:
-                y, saved = kernels.forward(x, gamma, beta, 1, self.eps, False, *given, None)  # type: ignore
-        except (ValueError, FloatingPointError):  # PyTorch has its own error, or result, for it.
-            return super().forward(input)
-        if self.training and self.track_running_stats:
-            self._track(saved, *running)
-        if not torch.is_grad_enabled():
-            return torch.from_numpy(y)
-        return _Normalize.apply(input, weight, bias, (y, saved, self.eps, frozen))
-
-    def _track(self, saved: kernels.Saved, mean: Any, var: Any) -> None:
-        take, count = self.momentum, self.num_batches_tracked
-        if count is not None:
-            count.add_(1)
-        if take is None:
-            take = 0.0 if count is None else 1 / int(count)
-        if mean is not None:
-            accumulate(saved, mean, var, 1 - take, take, True, False)
+    if input.numel() < MIN_VALUES:
+        record.reason = _TOO_SMALL
+    elif (output := try_batch_norm(record, *arguments)) is not None:
+        return output
+    return functional.batch_norm(*arguments)
 
 
-def _suits_the_kernels(x: Any, tensors: tuple[Any, ...]) -> bool:
-    # For other layouts, PyTorch's output has an order of its own, which a later view relies on.
-    return (
-        (
-            x.is_contiguous()
-            or (
-                x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
-            )
-        )
-        and all(
-            t is None or (has_memory(t) and t.dtype is x.dtype and t.stride() == (1,))
-            for t in tensors
-        )
-        and (tensors[2] is None) == (tensors[3] is None)
-        and torch.autograd.forward_ad._current_level < 0
-    )
+def _scriptable(implementation: Any) -> Any:
+    def forward(self: Any, input: Any) -> Any:
+        return implementation(self, input)
+
+    return scripted_as(_pytorch_forward, forward)
+
+
+class _CountsConvertedLayers(ABCMeta):
+    """Makes a converted layer an instance of fastdl's class, although its type is PyTorch's.
+
+    It derives from `ABCMeta` so that a subclass of a layer can also be an abstract base class.
+    """
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        if isinstance(instance, _PYTORCH_CLASSES.get(cls, ())) and is_overridden(instance):
+            return True
+        return super().__instancecheck__(instance)
+
+
+class _OnKernels(BatchNormBase, metaclass=_CountsConvertedLayers):  # type: ignore[misc]
+    """Builds PyTorch's own layer, converted. An instance of a user's subclass keeps its class."""
+
+    forward = _scriptable(_forward)
+
+    @functools.wraps(BatchNormBase.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._become_pytorch_layer()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles from release 0.1.0 make the layer without calling `__init__`."""
+        super().__setstate__(state)
+        self._become_pytorch_layer()
+
+    def _become_pytorch_layer(self) -> None:
+        if type(self) in _PYTORCH_CLASSES:
+            self.__class__ = _PYTORCH_CLASSES[type(self)]
+            _convert(self)
 
 
 class BatchNorm1d(_OnKernels, nn.BatchNorm1d):  # type: ignore[misc]
-    """`torch.nn.BatchNorm1d` on fastdl's kernels."""
+    """Builds a `torch.nn.BatchNorm1d` that runs on fastdl's kernels, from the same arguments.
+
+    The layer's type is exactly PyTorch's class, and `isinstance` accepts it for this class too.
+    Subclasses of this class also run on the kernels.
+    """
 
 
 class BatchNorm2d(_OnKernels, nn.BatchNorm2d):  # type: ignore[misc]
-    """`torch.nn.BatchNorm2d` on fastdl's kernels."""
+    """Builds a `torch.nn.BatchNorm2d` that runs on fastdl's kernels, from the same arguments.
+
+    The layer's type is exactly PyTorch's class, and `isinstance` accepts it for this class too.
+    Subclasses of this class also run on the kernels.
+    """
 
 
 class BatchNorm3d(_OnKernels, nn.BatchNorm3d):  # type: ignore[misc]
-    """`torch.nn.BatchNorm3d` on fastdl's kernels."""
+    """Builds a `torch.nn.BatchNorm3d` that runs on fastdl's kernels, from the same arguments.
+
+    The layer's type is exactly PyTorch's class, and `isinstance` accepts it for this class too.
+    Subclasses of this class also run on the kernels.
+    """
 
 
-_OURS = {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d, nn.BatchNorm3d: BatchNorm3d}
+_PYTORCH_CLASSES: dict[type, Any] = {
+    BatchNorm1d: nn.BatchNorm1d,
+    BatchNorm2d: nn.BatchNorm2d,
+    BatchNorm3d: nn.BatchNorm3d,
+}
+# A copy starts as a layer with no features, and then receives all the attributes of the original.
+_override = Override(
+    _forward,
+    original=_pytorch_forward,
+    constructors={theirs: (ours, (0,)) for ours, theirs in _PYTORCH_CLASSES.items()},
+)
+
+
+def is_converted(layer: Any) -> bool:
+    return isinstance(layer, _OnKernels) or is_overridden(layer)
+
+
+def why_not_convertible(layer: Any) -> str | None:
+    if type(layer) not in _PYTORCH_CLASSES.values():
+        return f"the layer is a {type(layer).__name__}, which convert_batchnorm leaves alone"
+    if has_foreign_forward(layer):
+        return "other code replaced the layer's forward method before it was converted"
+    return None
+
+
+def _convert(layer: Any) -> None:
+    if why_not_convertible(layer) is None:
+        _override.attach(layer)
 
 
 def convert_batchnorm(model: Model) -> Model:
-    """Puts a model's BatchNorm layers on the kernels, in place, and returns the model.
+    """Puts a model's BatchNorm layers on the kernels, in place.
 
-    Each layer stays the same object, with its Parameters, buffers and hooks, so an optimizer made
-    earlier still works. `SyncBatchNorm`, lazy layers and other subclasses are left alone.
+    Each layer stays the same object, with its class, Parameters, buffers and hooks, so an optimizer
+    made earlier still works. `SyncBatchNorm`, lazy layers, other subclasses, and layers whose
+    `forward` other code has replaced are left alone.
+
+    Args:
+        model: Any `torch.nn.Module`, which may be a single layer.
+
+    Returns:
+        The same model.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     for module in nn.Module.modules(model):
-        if type(module) in _OURS:
-            module.__class__ = _OURS[type(module)]
+        _convert(module)
     return model

@@ -1,33 +1,55 @@
-"""PyTorch's memory and threads, as the kernels take them."""
+"""Lends PyTorch's memory and threads to the kernels, and says when that is not possible.
+
+Each `why_...` function returns a reason that `explain` can show, or None if there is no obstacle.
+"""
 
 import os
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch import strided
 from torch.compiler import is_compiling
 
 from fastdl._core.dlpack import Exchange
 from fastdl._core.runtime import Team
 from fastdl._core.types import Array
+from fastdl.torch.internals import (
+    count_dispatch_modes,
+    function_modes_only_set_device,
+    has_function_mode,
+    has_storage,
+    is_func_transform_active,
+    is_jit_tracing,
+)
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # A subclass may not mean what its memory says.
+# A subclass of these can give its memory another meaning, or have none.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 FLOATS = (torch.float32, torch.float64)
 
-# PyTorch's threads spin between its operations, so ours would get no core.
+# PyTorch's threads keep the cores busy between its operations, so the kernels borrow those threads.
 team = Team(os.fsencode(torch._C.__file__), torch.get_num_threads)
 exchange = Exchange(torch.Tensor)
 array_of = exchange.view
 
 
+def why_traced() -> str | None:
+    """Why PyTorch must see each operation that runs. It cannot see the kernels."""
+    if is_compiling():
+        return "torch.compile or torch.export is tracing the code"
+    if is_jit_tracing():
+        return "torch.jit.trace is tracing the code"
+    if is_func_transform_active():
+        return "a torch.func transform is active"
+    if count_dispatch_modes():
+        return "a TorchDispatchMode is active"
+    # The default device affects only the functions that make new tensors.
+    if has_function_mode() and not function_modes_only_set_device():
+        return "a TorchFunctionMode is active"
+    return None
+
+
 def is_traced() -> bool:
-    """Whether PyTorch is recording or transforming operations, which would miss the kernels."""
-    return bool(
-        is_compiling()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack()
-    )
+    return why_traced() is not None
 
 
 def is_plain(tensor: Any) -> bool:
@@ -36,18 +58,29 @@ def is_plain(tensor: Any) -> bool:
         type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
         and tensor.dtype in FLOATS
-        and tensor.layout is torch.strided
+        and tensor.layout is strided
         and not tensor.is_neg()
     )
 
 
-def has_memory(tensor: Any) -> bool:
-    """A tensor can look plain, yet be a batch of gradients, a symbolic zero, or unaligned."""
-    try:
-        address = is_plain(tensor) and tensor.data_ptr()
-        return bool(address) and address % tensor.itemsize == 0
-    except RuntimeError:
-        return False
+def why_unreadable(tensor: Any) -> str | None:
+    """Why the kernels cannot use the tensor's memory. The reason follows the tensor's name."""
+    if type(tensor) not in PLAIN_TYPES:
+        return f"is a {type(tensor).__name__}, not a plain tensor"
+    if not tensor.is_cpu:
+        return f"is on the {tensor.device.type} device"
+    if tensor.dtype not in FLOATS:
+        return f"has dtype {tensor.dtype}"
+    if tensor.layout is not strided or tensor.is_nested:
+        return "is sparse, nested or in another special layout"
+    if tensor.is_neg():
+        return "is a negated view"
+    # A batch of gradients under vmap has no storage, and a symbolic zero has no address.
+    if not has_storage(tensor) or not tensor.data_ptr():
+        return "has no memory of its own"
+    if tensor.data_ptr() % tensor.itemsize:
+        return "is not aligned"
+    return None
 
 
 def optional_array(tensor: Any) -> Array | None:
