@@ -149,8 +149,8 @@ def test_foreign_and_newer_files_are_told_apart(path):
         np.savez(file, a=np.ones(1))
     with pytest.raises(ValueError, match=r"not written by fastdl\.save"):
         fastdl.load(path)
-    write_archive(path, None, b"", version=2)
-    with pytest.raises(ValueError, match=r"format 2.*newer"):
+    write_archive(path, None, b"", version=3)
+    with pytest.raises(ValueError, match=r"format 3.*newer"):
         fastdl.load(path)
 
 
@@ -161,8 +161,12 @@ def test_foreign_and_newer_files_are_told_apart(path):
         ({"array": "a"}, npy(np.zeros(10**6)), zipfile.ZIP_DEFLATED),
         ([{"array": "a"}] * 1000, npy(np.zeros(10**4)), 0),
         ({"array": "a"}, npy(np.array([None])), 0),
+        ({"array": "a"}, b"\x93NUMPY\x01\x00\x11\x27" + b"-" * 10_000 + b"1", 0),
+        ({"raw": ["a", {"dict": [["numpy", "O"]]}]}, npy(np.ones(1)), 0),
+        ({"raw": ["a", {"dict": [["numpy", "V1000000000"]]}]}, npy(np.ones(1)), 0),
+        ({"numpy_bytes": 10**9}, b"", 0),
     ],
-    ids=["false header", "compressed", "repeated", "pickled"],
+    ids=["false header", "compressed", "repeated", "pickled", "deep", "pointers", "wide", "bytes"],
 )
 def test_a_small_file_cannot_claim_much_memory(state, entry, compression, path):
     write_archive(path, state, entry, compression=compression)
@@ -178,3 +182,10 @@ def test_a_record_of_many_fields(path):
     records = np.zeros(2, [(f"feature_{k}", "f4") for k in range(1000)])
     fastdl.save(path, records)
     assert_same_bits(fastdl.load(path), records)
+
+
+def test_long_doubles_of_another_machine_are_refused(path, monkeypatch):
+    fastdl.save(path, np.ones(2, np.longdouble))
+    monkeypatch.setattr(fastdl.storage.archive, "_longdouble_bits", lambda: 1)
+    with pytest.raises(ValueError, match="longdouble"):
+        fastdl.load(path)
