@@ -70,6 +70,7 @@ def test_a_rate_that_reaches_zero_gives_the_largest_batch():
         lambda: s.piecewise([3], [1]),
         lambda: s.warmup(1, -1),
         lambda: s.cosine(1, 1)(-1),
+        lambda: s.grow_batch(s.warmup(GROWN[0], 1), batch_size=1, max_batch_size=4, num_samples=9),
         lambda: s.grow_batch(1, batch_size=8, max_batch_size=4, num_samples=100),
     ],
 )
@@ -83,3 +84,22 @@ def test_a_batch_grows_only_after_the_warm_up():
     lr, size = s.grow_batch(schedule, batch_size=10, max_batch_size=1000, num_samples=1000)
     assert [size(epoch) for epoch in range(5)] == [10, 10, 20, 40, 80]
     assert [lr(k) for k in (0, 49, 99, 100, 200)] == pytest.approx([0.001, 0.05, 0.1, 0.1, 0.1])
+
+
+def test_a_long_warm_up_is_walked_through_once():
+    calls = []
+
+    def rising(step):
+        calls.append(step)
+        return step
+
+    lr, _ = s.grow_batch(rising, batch_size=1, max_batch_size=1, num_samples=1)
+    assert lr(1000) == 1000
+    assert len(calls) < 10_000
+
+
+def test_a_stored_schedule_cannot_hold_itself():
+    state = s.to_state(s.warmup(1, 1))
+    state["arguments"]["schedule"] = state
+    with pytest.raises(ValueError, match="nests over"):
+        s.from_state(state)

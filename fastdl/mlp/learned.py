@@ -90,7 +90,8 @@ class Learned:
         """For a new object: after an error, it is half loaded."""
         check_keys(state, ["arrays", "optimizer", "progress", "classes", "flat_targets", "columns"])
         self.restore_arrays(state["arrays"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        # The network's own setting holds, even if the last fit used a function instead.
+        self.optimizer.load_state_dict(state["optimizer"] | {"lr": self.optimizer.lr})
         self.progress = Progress(**state["progress"])
         self.flat_targets = check_flag(state["flat_targets"], "flat_targets")
         self.columns = state["columns"] and list(state["columns"])

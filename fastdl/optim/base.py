@@ -108,7 +108,7 @@ class Optimizer(Stepper):
         if state["optimizer"] != self._formula_name:
             raise ValueError(f"state is of {state['optimizer']}, not of {self._formula_name}")
         check_keys(state["settings"], self._settings, "state['settings']")
-        lr = check_rate(schedules.from_state(state["lr"], self.lr), "state['lr']")
+        lr = check_rate(schedules.resume(state["lr"], self.lr, name="lr", at=0), "state['lr']")
         steps = check_integer(state["steps"], "state['steps']", 0)
         skipped = [
             check_integer(count, "state['skipped']", 0)
