@@ -28,18 +28,18 @@ cdef class Dataset:
         self.sources = tuple([Source(arrays[k], axes[k], name_of(k)) for k in range(len(arrays))])
         self.rows = (<Source>self.sources[0]).rows
         for source in self.sources:
-            if cnp.PyArray_Check(source.array):
+            if cnp.PyArray_Check(source.array):  # The user may reshape the original in place.
                 source.array = view_of(source.array)
             if source.rows != self.rows:
                 lengths = [each.rows for each in self.sources]
                 raise ValueError(f"the arrays must be equally long on axis {axis}, not {lengths}")
 
-    def __reduce__(self):
-        arrays, axes = zip(*[(source.array, source.axis) for source in self.sources])
-        return Dataset, (arrays, axes)
+    def arguments(self):
+        """The arrays and the axes that would make this data set again."""
+        return tuple(zip(*[(source.array, source.axis) for source in self.sources]))
 
     def take(self, ndarray order not None):
-        """`order` is packed int64, and in range."""
+        """The rows in `order`, which must be contiguous int64 and in range."""
         return self.gather(order, 0, order.shape[0], None)
 
     cdef object gather(self, ndarray order, size_t first, size_t count, object reusable):
@@ -55,6 +55,7 @@ cdef class Dataset:
         return batch
 
 
+# Formatting a name would be a large part of a small call.
 cdef tuple NAMES = ("array 0", "array 1", "array 2")
 
 
@@ -63,56 +64,100 @@ cdef inline str name_of(Py_ssize_t index):
 
 
 cdef class Cursor:
-    """How far an epoch of `count` batches of `size` rows has come. It outlives the epoch."""
+    """A place in the stream of batches.
 
-    cdef readonly Py_ssize_t size, count, yielded
-    cdef readonly bint ended, dropped
+    Only compiled code moves it, so a signal handler never sees it half moved.
+    """
 
-    def __cinit__(self, Py_ssize_t size, Py_ssize_t count):
-        self.size, self.count = size, count
+    cdef readonly object epoch
+    # The rows of the epoch that all ranks together have yielded.
+    cdef readonly Py_ssize_t position
+    # Whether an iterator has advanced from here. If so, the next iterator starts a new epoch.
+    cdef readonly bint started
+    # Whether that iterator has neither run out nor been discarded, and its batch size.
+    cdef readonly bint in_loop
+    cdef readonly Py_ssize_t batch_size
+
+    def __cinit__(self, epoch, Py_ssize_t position):
+        self.epoch = epoch
+        self.position = position
+
+    def place(self):
+        """The epoch and the position, read together."""
+        return self.epoch, self.position
+
+    def next_start(self):
+        """The epoch and the position at which a new iterator would start."""
+        return (self.epoch + 1, 0) if self.started else (self.epoch, self.position)
 
 
 @cython.no_gc_clear
 cdef class Epoch:
-    """Yields the batches of rows in `order`; the last takes all that remain."""
+    """An iterator over a `Batches`. It leaves that object alone until its first batch is ready."""
 
+    cdef object batches
     cdef Dataset data
     cdef ndarray order
-    cdef Cursor cursor
+    cdef Cursor cursor  # None until the first batch.
     cdef object last_batch
-    cdef bint reuse, busy
+    cdef Py_ssize_t batch_size, world_size, count, yielded
+    cdef bint reuse, busy, exhausted
 
-    def __cinit__(
-        self, Dataset data not None, ndarray order not None, Cursor cursor not None, bint reuse
-    ):
-        self.data, self.order, self.cursor, self.reuse = data, order, cursor, reuse
+    def __cinit__(self, batches, Dataset data not None, Py_ssize_t world_size, bint reuse):
+        self.batches = batches
+        self.data = data
+        self.world_size = world_size
+        self.reuse = reuse
 
     def __dealloc__(self):
         if self.cursor is not None:
-            self.cursor.dropped = True
+            self.cursor.in_loop = False
 
     def __iter__(self):
         return self
 
     def __length_hint__(self):
-        return self.cursor.count - self.cursor.yielded
+        if self.cursor is None:
+            return self.batches._batches_in_next_loop()
+        return self.count - self.yielded
 
     def __next__(self):
-        cdef Cursor cursor = self.cursor
         if self.busy:
             raise RuntimeError("this epoch is in use by another thread")
-        if cursor.yielded == cursor.count:
-            cursor.ended, self.order, self.last_batch = True, None, None
-            raise StopIteration
-        cdef Py_ssize_t first = cursor.yielded * cursor.size, rows = cursor.size
-        if cursor.yielded == cursor.count - 1:
-            rows = self.order.shape[0] - first
         self.busy = True
         try:
-            batch = self.data.gather(self.order, first, rows, self.last_batch)
+            batch = self.first_batch() if self.cursor is None else self.next_batch(self.cursor)
         finally:
             self.busy = False
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    cdef object first_batch(self):
+        epoch, start, self.batch_size, self.count, self.order = self.batches._plan_epoch()
+        cdef Cursor cursor = Cursor(epoch, start)
+        cursor.started = cursor.in_loop = True
+        cursor.batch_size = self.batch_size
+        batch = self.next_batch(cursor)
+        self.cursor = self.batches._cursor = cursor
+        return batch
+
+    cdef object next_batch(self, Cursor cursor):
+        """The next batch, or None after the last. The last takes all the rows that remain."""
+        if self.yielded == self.count:
+            if not self.exhausted:
+                self.exhausted = True
+                self.order = self.last_batch = None
+                cursor.epoch += 1
+                cursor.position = 0
+                cursor.started = cursor.in_loop = False
+            return None
+        cdef bint is_last = self.yielded == self.count - 1
+        cdef Py_ssize_t first = self.yielded * self.batch_size
+        cdef Py_ssize_t rows = self.order.shape[0] - first if is_last else self.batch_size
+        batch = self.data.gather(self.order, first, rows, self.last_batch)
         if self.reuse:
             self.last_batch = batch
-        cursor.yielded += 1
+        self.yielded += 1
+        cursor.position = self.data.rows if is_last else cursor.position + rows * self.world_size
         return batch

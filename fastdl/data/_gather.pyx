@@ -1,4 +1,4 @@
-"""Gathers rows along any axis of any array, where it lies."""
+"""Gathers rows along any axis of an array with any strides, without copying the array first."""
 
 cimport cython
 cimport numpy as cnp
@@ -9,6 +9,7 @@ from fastdl._core.loops cimport CACHE_LINE, ceil_div, round_up
 from fastdl._core.outputs cimport new_output, should_stream
 from fastdl._core.overlap cimport check_apart
 from fastdl._core.runtime cimport isa, parallel, release_gil, restore_gil
+from fastdl.data._convert cimport lossless_array
 from fastdl.data._loops cimport fdl_gather_loops, fdl_gather_loops_of, fdl_rows
 
 import sys
@@ -19,7 +20,7 @@ cnp.import_array()
 
 cdef enum:
     ITEM_REFCOUNT = 1  # NumPy's flag for a dtype that holds references.
-    NEAR_BYTES = 512 << 10  # Prefetching from a smaller source cost more than it saved.
+    PREFETCH_FROM_BYTES = 512 << 10  # Prefetching from a smaller source cost more than it saved.
     CHUNK_BYTES = 32 << 10
     # Rows longer than this are cut, so that threads can share even one of them.
     PIECE_BYTES = 256 << 10
@@ -32,14 +33,16 @@ cdef struct Axis:
     Py_ssize_t source_stride, target_stride
 
 
-# The same rows are gathered from each plane: each combination of the axes that `rows` leaves out.
-cdef struct Job:
+# A plane is one combination of indices on the axes that `rows` does not cover. The same rows are
+# gathered from every plane.
+cdef struct GatherJob:
     const fdl_gather_loops* loops
     fdl_rows rows
     char* target
     const char* source
     const int64_t* indices
-    size_t count, known
+    size_t count  # The indices to gather.
+    size_t readable  # The indices that may be read, including later ones to prefetch.
     int ndim
     Axis axes[MAX_DIMS]  # Fastest first.
     size_t total, chunk_size  # In rows, over all planes.
@@ -47,18 +50,20 @@ cdef struct Job:
 
 
 cdef void run_chunk(void* context, size_t chunk) noexcept nogil:
-    cdef const Job* job = <const Job*>context
+    cdef const GatherJob* job = <const GatherJob*>context
     cdef fdl_rows rows = job.rows
     cdef size_t skipped = chunk % job.pieces * job.piece_bytes
     cdef size_t position = chunk // job.pieces * job.chunk_size
-    cdef size_t end = min(position + job.chunk_size, job.total), plane, row, count
+    cdef size_t end = min(position + job.chunk_size, job.total)
+    cdef size_t plane, row, count
     cdef Py_ssize_t source_offset, target_offset, index
     cdef int k
     rows.cell_bytes = min(job.piece_bytes, rows.cell_bytes - skipped)
     while position < end:
         plane, row = position // job.count, position % job.count
         count = min(job.count - row, end - position)
-        source_offset, target_offset = skipped, skipped + <Py_ssize_t>row * rows.target_stride
+        source_offset = skipped
+        target_offset = skipped + <Py_ssize_t>row * rows.target_stride
         for k in range(job.ndim):
             index, plane = plane % job.axes[k].length, plane // job.axes[k].length
             source_offset += index * job.axes[k].source_stride
@@ -69,15 +74,21 @@ cdef void run_chunk(void* context, size_t chunk) noexcept nogil:
             job.source + source_offset,
             job.indices + row,
             count,
-            job.known - row,
+            job.readable - row,
         )
         position += count
 
 
-cdef void plan_axes(Job* job, ndarray target, ndarray source, int axis, const int* order) noexcept:
-    """Makes cells as long as both arrays allow, and rows of them where that keeps to the cache."""
+cdef void plan_axes(
+    GatherJob* job, ndarray target, ndarray source, int axis, const int* order
+) noexcept:
+    """Splits the axes into cells, rows and planes.
+
+    A cell is the longest run of bytes that is contiguous in both arrays. The fastest remaining axis
+    becomes part of the row if that reads memory more nearly in order. The others form the planes.
+    """
     cdef fdl_rows* rows = &job.rows
-    cdef Axis following
+    cdef Axis current
     cdef Axis* last
     cdef int k
     rows.source_rows, rows.cells = source.shape[axis], 1
@@ -86,19 +97,19 @@ cdef void plan_axes(Job* job, ndarray target, ndarray source, int axis, const in
     rows.source_cell_stride = rows.target_cell_stride = 0
     job.ndim = 0
     for k in reversed(range(source.ndim)):
-        following = Axis(source.shape[order[k]], source.strides[order[k]], target.strides[order[k]])
-        if order[k] == axis or following.length == 1:
+        current = Axis(source.shape[order[k]], source.strides[order[k]], target.strides[order[k]])
+        if order[k] == axis or current.length == 1:
             continue
         last = job.axes + max(job.ndim - 1, 0)
-        if following.source_stride == following.target_stride == <Py_ssize_t>rows.cell_bytes:
-            rows.cell_bytes *= following.length
+        if current.source_stride == current.target_stride == <Py_ssize_t>rows.cell_bytes:
+            rows.cell_bytes *= current.length
         elif job.ndim and (
-            following.source_stride == last.source_stride * <Py_ssize_t>last.length
-            and following.target_stride == last.target_stride * <Py_ssize_t>last.length
+            current.source_stride == last.source_stride * <Py_ssize_t>last.length
+            and current.target_stride == last.target_stride * <Py_ssize_t>last.length
         ):
-            last.length *= following.length
+            last.length *= current.length
         else:
-            job.axes[job.ndim] = following
+            job.axes[job.ndim] = current
             job.ndim += 1
     if job.ndim and (
         abs(job.axes[0].source_stride) < abs(rows.source_stride) or job.count < FEW_ROWS
@@ -114,7 +125,7 @@ cdef void plan_axes(Job* job, ndarray target, ndarray source, int axis, const in
 cpdef bint is_sparse(object value) except -1:
     if cnp.PyArray_Check(value):
         return False
-    sparse = sys.modules.get("scipy.sparse")  # Not loaded, it cannot have made this.
+    sparse = sys.modules.get("scipy.sparse")  # If SciPy is not loaded, nothing is sparse.
     return sparse is not None and sparse.issparse(value)
 
 
@@ -128,12 +139,12 @@ cdef class Source:
             self.array = value if indexable else value.asformat("csc" if self.axis else "csr")
             self.rows = value.shape[self.axis]
             return
-        cdef ndarray array = any_array(value, name)
+        cdef ndarray array = lossless_array(value, name)
         if array.ndim == 0:
             raise TypeError(f"{name} must be an array with rows, not {type(value).__name__}")
         self.array, self.axis = array, axis_of(array, array.ndim, axis, name)
         self.rows = array.shape[self.axis]
-        self.is_bytes = not cnp.PyDataType_FLAGS(array.descr) & ITEM_REFCOUNT
+        self.is_plain_bytes = not cnp.PyDataType_FLAGS(array.descr) & ITEM_REFCOUNT
         memory_order(array, self.axes)
 
     cdef ndarray new_target(self, Py_ssize_t count):
@@ -160,7 +171,7 @@ cdef class Source:
 
         The indices are packed int64, and in range.
         """
-        if not self.is_bytes:  # References need counting, which their owner knows how to do.
+        if not self.is_plain_bytes:  # NumPy counts references, and SciPy knows its formats.
             return self.array[(slice(None),) * self.axis + (indices[first : first + count],)]
         if target is None or not self.fits(target, count):
             target = self.new_target(count)
@@ -168,27 +179,30 @@ cdef class Source:
             self.copy(target, <const int64_t*>indices.data + first, indices.shape[0] - first)
         return target
 
-    cdef void copy(self, ndarray target, const int64_t* indices, size_t known) noexcept:
+    cdef void copy(self, ndarray target, const int64_t* indices, size_t readable) noexcept:
         cdef ndarray source = <ndarray>self.array
-        cdef Job job
+        cdef GatherJob job
         cdef size_t row_bytes, cell_step
         cdef PyThreadState* state
         cdef int k
-        job.loops, job.target, job.source = fdl_gather_loops_of(isa()), target.data, source.data
-        job.indices, job.count, job.known = indices, target.shape[self.axis], known
+        job.loops = fdl_gather_loops_of(isa())
+        job.target, job.source = target.data, source.data
+        job.indices = indices
+        job.count = target.shape[self.axis]
+        job.readable = readable
         plan_axes(&job, target, source, self.axis, self.axes)
-        job.rows.prefetching = cnp.PyArray_NBYTES(source) > NEAR_BYTES
+        job.rows.prefetching = cnp.PyArray_NBYTES(source) > PREFETCH_FROM_BYTES
         job.rows.streaming = should_stream(2 * cnp.PyArray_NBYTES(target))
         job.total = job.count
         for k in range(job.ndim):
             job.total *= job.axes[k].length
         if job.ndim:  # The next rows to copy are in another plane, not further down the list.
-            job.known = job.count
+            job.readable = job.count
         # Memory moves whole lines, however little of them a cell uses.
         cell_step = min(<size_t>abs(job.rows.source_cell_stride), <size_t>CACHE_LINE)
         row_bytes = max(job.rows.cells * max(job.rows.cell_bytes, cell_step), <size_t>CACHE_LINE)
         if job.ndim == 0 and job.total * row_bytes <= CHUNK_BYTES:
-            job.loops.gather(&job.rows, job.target, job.source, indices, job.count, job.known)
+            job.loops.gather(&job.rows, job.target, job.source, indices, job.count, job.readable)
             return
         job.pieces = ceil_div(job.rows.cell_bytes, PIECE_BYTES)
         job.piece_bytes = round_up(ceil_div(job.rows.cell_bytes, job.pieces), CACHE_LINE)
@@ -209,8 +223,8 @@ cdef ndarray checked_indices(ndarray indices, Py_ssize_t rows):
     cdef ndarray packed = indices
     cdef bint wrapped = False
     if not cnp.PyArray_ISINTEGER(indices) and cnp.PyArray_SIZE(indices):
-        mend = "; np.flatnonzero turns a mask into indices" if cnp.PyArray_ISBOOL(indices) else ""
-        raise TypeError(f"indices must be integers, not {indices.dtype}{mend}")
+        hint = "; np.flatnonzero turns a mask into indices" if cnp.PyArray_ISBOOL(indices) else ""
+        raise TypeError(f"indices must be integers, not {indices.dtype}{hint}")
     if not (
         indices.ndim == 1
         and cnp.PyArray_TYPE(indices) == cnp.NPY_INT64
@@ -218,7 +232,8 @@ cdef ndarray checked_indices(ndarray indices, Py_ssize_t rows):
     ):
         packed = indices.astype(np.int64, order="C").reshape(-1)
         wrapped = cnp.PyArray_ISUNSIGNED(indices) and packed.min(initial=0) < 0
-    if wrapped or not fdl_gather_loops_of(isa()).in_range(<const int64_t*>packed.data, packed.shape[0], rows):
+    cdef const fdl_gather_loops* loops = fdl_gather_loops_of(isa())
+    if wrapped or not loops.in_range(<const int64_t*>packed.data, packed.shape[0], rows):
         worst = int(indices.max()) if int(indices.max()) >= rows else int(indices.min())
         raise IndexError(f"index {worst} is out of range for {rows} rows")
     return packed
@@ -228,16 +243,23 @@ cdef ndarray checked_indices(ndarray indices, Py_ssize_t rows):
 def take(X: Any, indices: ArrayLike, *, axis: int = 0, out: Array | None = None) -> Any:
     """The rows of X at `indices`, as `np.take` gives them, in X's memory order.
 
-    X is read where it lies, whatever its strides and dtype, and may be a SciPy sparse matrix.
+    Args:
+        X: An array of any dtype and strides, a SciPy sparse matrix, a table or a list. A table or
+            list gives an array of objects if no other dtype holds all of its values exactly.
+        indices: Integers of any shape. Negative ones count from the end.
+        axis: The axis of the rows.
+        out: An array with X's dtype and the result's shape, to write the rows into.
 
     Raises:
         IndexError: An index is out of range. Nothing has been written to `out`.
 
-    >>> fastdl.take([[1, 2, 3], [4, 5, 6]], [-1, 0], axis=1)
-    array([[3, 1],
-           [6, 4]])
+    Examples:
+        >>> fastdl.take([[1, 2, 3], [4, 5, 6]], [-1, 0], axis=1)
+        array([[3, 1],
+               [6, 4]])
     """
-    cdef ndarray given = any_array(indices, "indices"), target = None
+    cdef ndarray given = any_array(indices, "indices")
+    cdef ndarray target = None
     cdef Source source = Source(X, axis, "X")
     cdef ndarray packed = checked_indices(given, source.rows)
     cdef Py_ssize_t count = packed.shape[0]

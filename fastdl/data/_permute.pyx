@@ -33,6 +33,7 @@ cdef extern from * nogil:
 
 
 cdef enum:
+    # Below this position, one 64-bit word is enough for two draws.
     PAIRED_BELOW = 1 << 30
     # Draws run this far ahead of their swaps, which is enough to hide a trip to memory.
     AHEAD = 64
@@ -41,6 +42,7 @@ cdef enum:
 cdef inline void draw_two(
     uint64_t* state, uint64_t first_bound, uint64_t second_bound, uint64_t* draws
 ) noexcept nogil:
+    """Draws two unbiased numbers, each below its bound, from one random word."""
     cdef uint64_t both = first_bound * second_bound
     cdef uint128 first, second
     while True:
@@ -53,7 +55,7 @@ cdef inline void draw_two(
 
 
 cdef inline void draw_for(uint64_t* state, uint64_t position, uint64_t* draws) noexcept nogil:
-    """The swap partners of an even position and of the next."""
+    """Draws the positions that an even position, and the one after it, swap with."""
     cdef uint64_t single[2]
     if position < PAIRED_BELOW:
         draw_two(state, position + 1, position + 2, draws)
@@ -127,7 +129,7 @@ def permutation(n, seed, uint64_t epoch):
 
 
 def partners_at(uint64_t state, uint64_t position):
-    """Two draws and the state after them, at positions too large to reach by shuffling."""
+    """The next state and two draws. Tests use it at positions too large to reach by shuffling."""
     cdef uint64_t[2] pair
     draw_for(&state, position, pair)
     return state, pair[0], pair[1]

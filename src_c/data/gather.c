@@ -11,14 +11,14 @@ INLINE const char *source_row(const fdl_rows *rows, const char *source, int64_t 
     return source + (ptrdiff_t)smaller(row, rows->source_rows - 1) * rows->source_stride;
 }
 
-/* Copies `bytes`, from `piece` to twice that, as two moves that may overlap. */
+/* Copies between `piece` and 2 * `piece` bytes, as two moves of constant size that may overlap. */
 INLINE void copy_short(char *to, const char *from, size_t bytes, size_t piece) {
     memcpy(to, from, piece);
     if (bytes != piece)
         memcpy(to + bytes - piece, from + bytes - piece, piece);
 }
 
-/* Copies a cache line or more, and prefetches as much of `later`. */
+/* Copies a cache line or more, and prefetches as many bytes of the row at `later`. */
 INLINE void copy_long(char *to, const char *from, size_t bytes, const char *later, bool streaming) {
     size_t i = -(uintptr_t)to % CACHE_LINE;
     if (i)
@@ -44,11 +44,11 @@ typedef struct {
     char *target;
     const char *source;
     const int64_t *indices;
-    size_t count, known;
-} request;
+    size_t count, readable;
+} gather_job;
 
 /* `piece` is a constant: the largest power of 2 in a cell, or 0 for a long cell. */
-INLINE void copy_rows(request job, size_t cells, size_t bytes, size_t piece) {
+INLINE void copy_rows(gather_job job, size_t cells, size_t bytes, size_t piece) {
     const fdl_rows *rows = &job.rows;
     size_t ahead = piece ? AHEAD_ROWS : smaller(AHEAD_ROWS, AHEAD_BYTES / bytes + 1);
     for (size_t i = 0; i < job.count; i++) {
@@ -56,7 +56,7 @@ INLINE void copy_rows(request job, size_t cells, size_t bytes, size_t piece) {
         const char *from = source_row(rows, job.source, job.indices[i]);
         const char *later = from;
         if (rows->prefetching) {
-            later = source_row(rows, job.source, job.indices[smaller(i + ahead, job.known - 1)]);
+            later = source_row(rows, job.source, job.indices[smaller(i + ahead, job.readable - 1)]);
             for (size_t k = 0; k <= piece; k += CACHE_LINE)
                 __builtin_prefetch(later + smaller(k, bytes - 1));
             if (piece >= 16) /* Likely to straddle another line. */
@@ -65,7 +65,7 @@ INLINE void copy_rows(request job, size_t cells, size_t bytes, size_t piece) {
         for (size_t cell = 0; cell < cells; cell++) {
             if (piece)
                 copy_short(to, from, bytes, piece);
-            else /* A long row is its own best prefetch target. */
+            else /* A very long row would push a later one out of the cache again. */
                 copy_long(to, from, bytes, bytes > 4 * AHEAD_BYTES ? from : later, rows->streaming);
             to += rows->target_cell_stride;
             from += rows->source_cell_stride;
@@ -74,7 +74,7 @@ INLINE void copy_rows(request job, size_t cells, size_t bytes, size_t piece) {
     }
 }
 
-INLINE void copy_short_rows(request job, size_t piece) {
+INLINE void copy_short_rows(gather_job job, size_t piece) {
     if (job.rows.cell_bytes != piece)
         copy_rows(job, job.rows.cells, job.rows.cell_bytes, piece);
     else if (job.rows.cells != 1)
@@ -84,8 +84,8 @@ INLINE void copy_short_rows(request job, size_t piece) {
 }
 
 static void gather(const fdl_rows *rows, char *target, const char *source, const int64_t *indices,
-                   size_t count, size_t known) {
-    const request job = {*rows, target, source, indices, count, known};
+                   size_t count, size_t readable) {
+    const gather_job job = {*rows, target, source, indices, count, readable};
     size_t bytes = rows->cell_bytes;
     if (bytes >= 256)
         copy_rows(job, rows->cells, bytes, 0);

@@ -17,9 +17,10 @@ typedef struct {
 } fdl_rows;
 
 typedef struct {
-    /* Negative indices count from the end. Those from `count` up to `known` are only prefetched. */
+    /* Copies the rows of the first `count` indices, and may prefetch those up to `readable`.
+     * Negative indices count from the end. */
     void (*gather)(const fdl_rows *rows, char *target, const char *source, const int64_t *indices,
-                   size_t count, size_t known);
+                   size_t count, size_t readable);
     /* Whether every index is from -rows to rows - 1. */
     bool (*in_range)(const int64_t *indices, size_t count, size_t rows);
 } fdl_gather_loops;

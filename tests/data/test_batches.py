@@ -2,13 +2,16 @@ import copy
 import itertools
 import json
 import pickle
+from collections.abc import Iterable
 
 import numpy as np
 import pytest
 from scipy import sparse
+from tqdm import tqdm
 
 import fastdl
 from tests.checks import assert_same_bits, peak_allocation
+from tests.storage.interrupting import at_every_bytecode
 
 ENDINGS = [{}, {"drop_last": True}, {"merge_last": True}]
 
@@ -205,3 +208,118 @@ def test_len_is_of_the_next_epoch_once_a_loop_is_left():
         assert len(batches) == 8
         break
     assert len(batches) == len(epoch_of(batches)) == 4
+
+
+def resumed_in_mid_epoch():
+    batches = numbers()
+    next(iter(batches))
+    return through_json(batches)
+
+
+def after_a_break():
+    batches = numbers()
+    next(iter(batches))
+    return batches
+
+
+@pytest.mark.parametrize("make", [numbers, resumed_in_mid_epoch, after_a_break])
+@pytest.mark.parametrize(
+    "look",
+    [
+        np.iterable,
+        iter,
+        len,
+        enumerate,
+        lambda batches: isinstance(batches, Iterable),
+        lambda batches: iter(tqdm(batches, disable=True)),
+        lambda batches: iter(batches).__length_hint__(),
+    ],
+)
+def test_an_iterator_that_is_never_advanced_changes_nothing(make, look):
+    batches = make()
+    look(batches)
+    assert batches.state_dict() == make().state_dict()
+    assert epoch_of(batches) == epoch_of(make())
+
+
+def test_a_spare_iterator_does_not_disturb_the_loop_under_way():
+    batches = numbers()
+    for done, _ in enumerate(batches, 1):
+        np.iterable(batches)
+        assert (batches.epoch, batches.state_dict()["position"]) == (0, min(3 * done, 10))
+    assert batches.epoch == 1
+
+
+def test_an_iterator_starts_from_where_the_batches_are_when_it_is_advanced():
+    batches = numbers()
+    early = iter(batches)
+    batches.load_state_dict(resumed_in_mid_epoch().state_dict())
+    assert epoch_of(early) == epoch_of(numbers())[1:]
+
+
+@pytest.mark.parametrize("make", [numbers, resumed_in_mid_epoch, after_a_break])
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda batches: next(iter(batches)),
+        lambda batches: batches.load_state_dict(
+            numbers(batch_size=2, seed=7, drop_last=True).state_dict() | {"epoch": 4}
+        ),
+    ],
+    ids=["next", "load_state_dict"],
+)
+def test_an_interruption_leaves_the_state_before_or_after(make, action):
+    at_every_bytecode(make, action, fastdl.Batches.state_dict)
+
+
+def test_a_first_batch_that_fails_does_not_use_up_the_epoch():
+    class FailsOnce(sparse.csr_matrix):
+        failures = [MemoryError]  # noqa: RUF012
+
+        def __getitem__(self, key):
+            if self.failures:
+                raise self.failures.pop()
+            return super().__getitem__(key)
+
+    batches = fastdl.Batches(np.arange(10), FailsOnce(np.eye(10)), batch_size=3, seed=0)
+    with pytest.raises(MemoryError):
+        next(iter(batches))
+    assert [labels.tolist() for labels, _ in batches] == epoch_of(numbers())
+
+
+def grown(schedule):
+    return fastdl.schedules.grow_batch(schedule, batch_size=2, max_batch_size=4, num_samples=10)[1]
+
+
+@pytest.mark.parametrize("size", [lambda epoch: 2, grown(lambda step: 1.0)])
+def test_a_state_with_a_custom_batch_size_needs_a_function(size):
+    state, plain, custom = numbers(10, size).state_dict(), numbers(), numbers(10, size)
+    with pytest.raises(ValueError, match="batch_size was a custom function"):
+        plain.load_state_dict(state)
+    custom.load_state_dict(state)
+    assert (plain.batch_size, custom.batch_size) == (3, size)
+
+
+def test_a_stored_schedule_that_would_take_for_ever_is_refused():
+    state = numbers(10, grown(fastdl.schedules.warmup(1.0, 2**62))).state_dict()
+    with pytest.raises(ValueError, match="grow_batch covers"):
+        numbers().load_state_dict(state | {"epoch": 2**50})
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_keeps_reuse_shard_and_attributes(clone):
+    batches = numbers(12, 2, shard=(1, 2), reuse=True)
+    batches.note = "train"
+    copied = clone(batches)
+    assert (epoch_of(copied), copied.note, batches.epoch) == (epoch_of(clone(batches)), "train", 0)
+    epoch = iter(copied)
+    assert next(epoch) is next(epoch)
+    assert len(copied) == 3
+
+
+def test_a_pickle_names_nothing_private():
+    pickled = pickle.dumps(numbers(10, grown(fastdl.schedules.cosine(1, 5))))
+    assert b"Dataset" not in pickled
+    assert b"_rebuild" not in pickled

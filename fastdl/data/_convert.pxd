@@ -1,0 +1,4 @@
+from numpy cimport ndarray
+
+
+cpdef ndarray lossless_array(object value, str name)

@@ -1,0 +1,3 @@
+from fastdl._core.types import Array
+
+def lossless_array(value: object, name: str) -> Array: ...
