@@ -78,4 +78,5 @@ __all__ = [
     "take",
 ]
 
+_pickles.publish(__name__, __all__)
 _pickles.register_moved_names()

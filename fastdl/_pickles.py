@@ -4,6 +4,7 @@ A pickle names each class and function by its module. New pickles name only publ
 do not change. Pickles from release 0.1.0 name that release's internal modules.
 """
 
+import contextlib
 import pkgutil
 import sys
 from collections.abc import Iterable
@@ -25,6 +26,7 @@ _MOVED = {
     "fastdl.batchnorm_layer": ["fastdl:BatchNorm"],
     "fastdl.ema": ["fastdl:EMA"],
     "fastdl.folding": ["fastdl:fold_batchnorm"],
+    "fastdl.mlp.descent": ["fastdl:DivergenceError"],
     "fastdl.runtime": [
         "fastdl:clear_output_cache",
         "fastdl:get_num_threads",
@@ -56,4 +58,5 @@ def publish(package: str, names: Iterable[str]) -> None:
     for name in names:
         value = getattr(sys.modules[package], name)
         if callable(value):
-            value.__module__ = package
+            with contextlib.suppress(TypeError):  # A compiled class cannot be changed.
+                value.__module__ = package

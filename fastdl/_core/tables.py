@@ -66,7 +66,7 @@ def describe_column(labels: Labels, index: int) -> str:
     return f"column {index if labels is None else repr(labels[index])}"
 
 
-def refuse_non_numeric_column(data: Any, name: str) -> None:
+def refuse_non_numeric_column(data: Any, name: str, error: type[Exception] = TypeError) -> None:
     """Raises if `data` is a table with a column of anything but real numbers, and names it."""
     labels = _own_labels(data)
     for label in () if labels is None else labels:
@@ -76,7 +76,7 @@ def refuse_non_numeric_column(data: Any, name: str) -> None:
         for value in values.flat:
             if not isinstance(value, numbers.Real | np.bool_):
                 shown = value.item() if isinstance(value, np.str_) else value
-                raise TypeError(
+                raise error(
                     f"{name} must hold real numbers, but its column {_storable(label)!r} holds "
                     f"{shown!r}; encode that column as numbers, or leave it out"
                 )

@@ -8,5 +8,11 @@ def activate_backward(
 ) -> None: ...
 def softmax(z: Array) -> None: ...
 def loss_and_gradient(
-    z: Array, targets: Array, weights: Array | None, kind: str, scale: float
+    z: Array,
+    targets: Array,
+    weights: Array | None,
+    kind: str,
+    scale: float,
+    gains: Array | None = None,
+    units: Array | None = None,
 ) -> float: ...

@@ -42,7 +42,7 @@ cdef enum:
     MAX_CHUNKS = 64
 
 
-cdef struct Job:
+cdef struct LayerJob:
     const fdl_dense_loops* loops
     fdl_activation activation
     fdl_loss loss
@@ -51,25 +51,25 @@ cdef struct Job:
 
 
 cdef void activate_chunk(void* context, size_t chunk) noexcept nogil:
-    cdef const Job* job = <const Job*>context
+    cdef const LayerJob* job = <const LayerJob*>context
     cdef size_t first = chunk * job.chunk_size
     job.loops.activate(&job.activation, first, min(first + job.chunk_size, job.total))
 
 
 cdef void backward_chunk(void* context, size_t chunk) noexcept nogil:
-    cdef const Job* job = <const Job*>context
+    cdef const LayerJob* job = <const LayerJob*>context
     cdef size_t first = chunk * job.chunk_size
     job.loops.backward(&job.activation, first, min(first + job.chunk_size, job.total))
 
 
 cdef void loss_chunk(void* context, size_t chunk) noexcept nogil:
-    cdef Job* job = <Job*>context
+    cdef LayerJob* job = <LayerJob*>context
     cdef size_t first = chunk * job.chunk_size
     job.losses[chunk] = job.loops.loss(&job.loss, first, min(first + job.chunk_size, job.total))
 
 
-cdef ndarray begin(Job* job, object values):
-    """Checks the matrix that a job works on, and cuts it by rows."""
+cdef ndarray plan_job(LayerJob* job, object values):
+    """Checks the matrix that a job works on, and cuts it into chunks of rows."""
     cdef ndarray matrix = writable_floats(values, "values")
     if matrix.ndim != 2 or not cnp.PyArray_ISCARRAY(matrix) or not matrix.shape[1]:
         raise ValueError("values must be a C-ordered matrix with columns")
@@ -81,12 +81,13 @@ cdef ndarray begin(Job* job, object values):
 cdef char* data_of(
     object value, str name, ndarray like, Py_ssize_t rows, Py_ssize_t columns, bint written=False
 ) except? NULL:
+    """The address of an optional array, which must have the dtype of `like`. NULL for None."""
     if value is None:
         return NULL
     return check_packed(value, name, cnp.PyArray_TYPE(like), rows, columns, written).data
 
 
-cdef size_t run(Task task, Job* job, ndarray matrix) noexcept:
+cdef size_t run(Task task, LayerJob* job, ndarray matrix) noexcept:
     cdef size_t chunks = ceil_div(job.total, job.chunk_size)
     cdef size_t traffic = 2 * cnp.PyArray_NBYTES(matrix)
     cdef PyThreadState* state = release_gil(traffic)
@@ -95,25 +96,25 @@ cdef size_t run(Task task, Job* job, ndarray matrix) noexcept:
     return chunks
 
 
-cdef fdl_activation describe(ndarray h, str kind, object dropout, uint64_t key) except *:
+cdef fdl_activation describe_activation(ndarray h, str kind, object dropout, uint64_t key) except *:
     cdef double rate = check_below_one(dropout, "dropout")
     return fdl_activation(ACTIVATIONS[kind], h.data, NULL, NULL, h.shape[0], h.shape[1], rate, key)
 
 
 def activate(z, bias, str kind, dropout=0.0, uint64_t key=0):
     """z ← dropout(activation(z + bias))"""
-    cdef Job job
-    cdef ndarray matrix = begin(&job, z)
-    job.activation = describe(matrix, kind, dropout, key)
+    cdef LayerJob job
+    cdef ndarray matrix = plan_job(&job, z)
+    job.activation = describe_activation(matrix, kind, dropout, key)
     job.activation.bias = data_of(bias, "a bias", matrix, -1, matrix.shape[1])
     run(activate_chunk, &job, matrix)
 
 
 def activate_backward(ndarray dh not None, h, dbias, str kind, dropout=0.0, uint64_t key=0):
     """dh ← dz, given the h that `activate` made with the same key. Overwrites dbias."""
-    cdef Job job
-    cdef ndarray matrix = begin(&job, h)
-    job.activation = describe(matrix, kind, dropout, key)
+    cdef LayerJob job
+    cdef ndarray matrix = plan_job(&job, h)
+    job.activation = describe_activation(matrix, kind, dropout, key)
     job.activation.bias = data_of(dbias, "dbias", matrix, -1, matrix.shape[1], True)
     job.activation.gradient = data_of(dh, "dh", matrix, matrix.shape[0], matrix.shape[1], True)
     job.total, job.chunk_size = matrix.shape[1], FDL_MAX_BIAS_COLUMNS
@@ -122,21 +123,36 @@ def activate_backward(ndarray dh not None, h, dbias, str kind, dropout=0.0, uint
 
 def softmax(z):
     """z ← its rows' probabilities"""
-    cdef Job job
-    cdef ndarray matrix = begin(&job, z)
-    job.loss = fdl_loss(FDL_SOFTMAX, matrix.data, NULL, NULL, matrix.shape[1], 1)
+    cdef LayerJob job
+    cdef ndarray matrix = plan_job(&job, z)
+    job.loss = fdl_loss(
+        kind=FDL_SOFTMAX, outputs=matrix.data, targets=NULL, weights=NULL, width=matrix.shape[1],
+        scale=1, gains=NULL, units=NULL,
+    )
     run(loss_chunk, &job, matrix)
 
 
-def loss_and_gradient(z, ndarray targets not None, weights, str kind, double scale):
-    """Returns scale·Σ weight·loss over the rows, and turns z into its gradient."""
-    cdef Job job
-    cdef ndarray matrix = begin(&job, z)
+def loss_and_gradient(
+    z, ndarray targets not None, weights, str kind, double scale, gains=None, units=None
+):
+    """Returns scale·Σ weight·loss over the rows, and overwrites z with its gradient.
+
+    src_c/dense/activations.h explains `gains` and `units`.
+    """
+    cdef LayerJob job
+    cdef ndarray matrix = plan_job(&job, z)
     cdef Py_ssize_t rows = matrix.shape[0], width = matrix.shape[1], row
     cdef double total = 0
     cdef size_t chunk
-    job.loss = fdl_loss(LOSSES[kind], matrix.data, targets.data, NULL, width, scale)
-    job.loss.weights = data_of(weights, "weights", matrix, -1, rows)
+    job.loss = fdl_loss(
+        kind=LOSSES[kind], outputs=matrix.data, targets=targets.data,
+        weights=data_of(weights, "weights", matrix, -1, rows), width=width,
+        scale=scale, gains=data_of(gains, "gains", matrix, -1, width), units=NULL,
+    )
+    if units is not None:
+        job.loss.units = <double*>check_packed(
+            units, "units", cnp.NPY_FLOAT64, -1, width, False
+        ).data
     if job.loss.kind == FDL_SOFTMAX:
         check_packed(targets, "labels", cnp.NPY_INT64, -1, rows, False)
         for row in range(rows):

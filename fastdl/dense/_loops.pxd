@@ -30,6 +30,8 @@ cdef extern from "core/loops.h" nogil:
         const char* weights
         size_t width
         double scale
+        const char* gains
+        const double* units
 
     ctypedef struct fdl_dense_loops:
         void (*activate)(const fdl_activation*, size_t, size_t) noexcept nogil

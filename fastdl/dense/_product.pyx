@@ -26,20 +26,22 @@ cdef extern from "numpy/ufuncobject.h":
 cdef enum:
     # Multiply-adds: about 10 microseconds, well above the cost of handing a strip to a worker.
     STRIP_WORK = 1 << 20
-    # A thin product is cut by its bytes: done alone, it would draw them all to one core.
+    # A product with little arithmetic is still shared if it reads this much per strip. Otherwise
+    # one core would pull all of the operands out of the other cores' caches.
     STRIP_BYTES = 32 << 10
-    # With fewer rows to a strip, reading the whole of b outweighs owning a stretch of out.
+    # Every strip of rows reads the whole of b, which fewer rows than this do not repay.
     STRIP_ROWS = 32
     # The narrowest tile of a BLAS kernel.
     GRAIN = 4
 
-# OpenBLAS's AVX-512 kernels multiply small matrices where they lie. Larger ones it first packs,
-# which a thin product does not repay: in blocks, those were 10 to 40% faster.
+# OpenBLAS's AVX-512 kernels multiply small matrices where they lie. Larger ones it first copies
+# into a packed form, which is too costly for a small batch. Cutting such a product into small blocks
+# made it 10 to 40% faster.
 cdef enum:
-    # Its limits: in multiply-adds, and in outputs where b is transposed.
+    # What OpenBLAS counts as small: in multiply-adds and, where b is transposed, in outputs.
     SMALL_WORK = 1_000_000
     SMALL_OUTPUTS = 1200
-    # A block's columns of b should stay in the first cache, and its rows of a in the second.
+    # A block's columns of b should stay in the L1 cache, and its rows of a in the L2 cache.
     PANEL_BYTES = 32 << 10
     BAND_BYTES = 512 << 10
     # Its tiles are 6 rows of 2 or 4 cache lines, or else 4 by 4 dot products.
@@ -66,14 +68,14 @@ cdef struct Matrix:
 cdef struct Extent:
     npy_intp rows, columns
 
-cdef struct Job:
+cdef struct ProductJob:
     PyUFuncGenericFunction loop
     Matrix a, b, out
     npy_intp depth  # The inner dimension.
     Extent whole, strip, block
 
 
-cdef void run_block(const Job* job, npy_intp row, npy_intp column, Extent size) noexcept nogil:
+cdef void run_block(const ProductJob* job, npy_intp row, npy_intp column, Extent size) noexcept nogil:
     cdef char* data[3]
     cdef npy_intp[4] sizes = [1, size.rows, job.depth, size.columns]
     cdef npy_intp[9] strides = [
@@ -89,7 +91,7 @@ cdef void run_block(const Job* job, npy_intp row, npy_intp column, Extent size) 
 
 
 cdef void run_strip(void* context, size_t index) noexcept nogil:
-    cdef const Job* job = <const Job*>context
+    cdef const ProductJob* job = <const ProductJob*>context
     cdef bint by_rows = job.strip.rows < job.whole.rows
     cdef npy_intp row = index * job.strip.rows if by_rows else 0
     cdef npy_intp left = 0 if by_rows else index * job.strip.columns, column
@@ -105,7 +107,7 @@ cdef void run_strip(void* context, size_t index) noexcept nogil:
         row += size.rows
 
 
-cdef Extent choose_strip(const Job* job, size_t strips, bint by_rows) noexcept:
+cdef Extent choose_strip(const ProductJob* job, size_t strips, bint by_rows) noexcept:
     cdef Extent strip = job.whole
     # Each strip reads the whole of the other operand, so that should be the smaller one.
     if strip.rows >= strip.columns or (by_rows and <size_t>strip.rows >= strips * STRIP_ROWS):
@@ -115,7 +117,7 @@ cdef Extent choose_strip(const Job* job, size_t strips, bint by_rows) noexcept:
     return strip
 
 
-cdef Extent choose_block(const Job* job, npy_intp itemsize) noexcept:
+cdef Extent choose_block(const ProductJob* job, npy_intp itemsize) noexcept:
     """A block that is multiplied where it lies, or the whole strip where packing is better."""
     cdef npy_intp rows = job.strip.rows, depth_bytes = job.depth * itemsize, columns, most, tile
     cdef bint suits
@@ -146,11 +148,11 @@ def multiply(
     ndarray a not None, ndarray b not None, ndarray out not None,
     size_t strips, bint in_blocks, bint by_rows=False,
 ):
-    """out ← a @ b, in up to `strips` pieces. More than one wants the BLAS on a single thread.
+    """out ← a @ b, in up to `strips` pieces. For more than one, hold the BLAS to one thread.
 
-    `by_rows` prefers strips that are each one stretch of out's memory.
+    With `by_rows`, each strip is a contiguous part of out's memory where that is efficient.
     """
-    cdef Job job
+    cdef ProductJob job
     cdef bint transposed = not cnp.PyArray_IS_C_CONTIGUOUS(out)  # Then outᵀ ← bᵀ @ aᵀ.
     cdef size_t work, largest
     cdef PyThreadState* state

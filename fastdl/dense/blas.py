@@ -17,8 +17,8 @@ from fastdl._core.config import get_num_threads
 _UNPACKED = {"SkylakeX", "Cooperlake", "SapphireRapids"}
 
 
-class Cuts(NamedTuple):
-    """How `multiply` cuts a product. The default leaves it whole, to the BLAS's own threads."""
+class Split(NamedTuple):
+    """How `multiply` splits a product. By default it stays whole, on the BLAS's own threads."""
 
     strips: int = 1
     in_blocks: bool = False
@@ -55,15 +55,18 @@ os.register_at_fork(after_in_child=_hold.reset_in_child)
 
 
 @contextlib.contextmanager
-def own_threads() -> Iterator[Cuts]:
-    """Yields how to cut products meanwhile: not at all for a BLAS that cannot be held."""
+def own_threads() -> Iterator[Split]:
+    """Holds the BLAS to one thread, and yields how to split products between our own threads.
+
+    A BLAS whose threads cannot be limited keeps them, and its products are not split.
+    """
     with _hold.lock:
         if not _hold.holders:
             counts = [library.num_threads for library in _libraries().lib_controllers]
             _hold.blas_threads, _hold.limit = max(counts, default=1), _libraries().limit(limits=1)
         _hold.holders += 1
     try:
-        yield Cuts(min(get_num_threads(), _hold.blas_threads), _gains_from_blocks())
+        yield Split(min(get_num_threads(), _hold.blas_threads), _gains_from_blocks())
     finally:
         with _hold.lock:
             _hold.holders = max(_hold.holders - 1, 0)

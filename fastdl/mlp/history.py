@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastdl._core.arrays import real_array
 from fastdl._core.state import check_keys
 from fastdl._core.types import State
 
@@ -15,11 +16,13 @@ class History:
     """Lists that grow as a network trains, over all calls of `fit`.
 
     Attributes:
-        batch_cost: Per update, the batch's mean loss plus the L2 penalty, just before it.
-        cost: Per epoch, the mean of those, weighted by the batches' sizes.
-        steps: Per epoch, how many updates had been made by its end.
-        validation_loss: Per epoch, without penalty or dropout. NaN without validation data.
-        validation_accuracy: The same, and NaN for regression too.
+        batch_cost: For each update, the batch's mean loss plus the L2 penalty, before the update.
+        cost: For each epoch, the mean of its batch costs, weighted by the batches' sizes.
+        steps: For each epoch, how many updates had been made by its end.
+        validation_loss: For each epoch, the loss on the validation data, without penalty or
+            dropout. It is NaN if there was no validation data.
+        validation_accuracy: For each epoch, the accuracy on the validation data. It is NaN if
+            there was none, and for regression.
     """
 
     def __init__(self) -> None:
@@ -49,7 +52,8 @@ class History:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_keys(state, _COLUMNS, "the history")
-        for name, values in {name: np.ravel(state[name]).tolist() for name in _COLUMNS}.items():
+        columns = {name: real_array(state[name], name).ravel().tolist() for name in _COLUMNS}
+        for name, values in columns.items():
             getattr(self, name)[:] = values
 
     def __repr__(self) -> str:

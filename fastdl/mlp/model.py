@@ -5,70 +5,66 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from fastdl import storage
 from fastdl._core.scalars import check_integer
-from fastdl._core.state import check_keys, copy_for
-from fastdl.dense.network import Arrays, Placement
-from fastdl.mlp import data, prediction, settings, targets
+from fastdl._core.state import check_keys
+from fastdl.dense import inference
+from fastdl.dense.loss import CLASSIFICATION_LOSSES
+from fastdl.mlp import checkpoint, settings
+from fastdl.mlp.encoding import Dataset, read_dataset, read_features
+from fastdl.mlp.fitted import Fitted, start_fitting
+from fastdl.mlp.fitting import Fit
 from fastdl.mlp.history import History
-from fastdl.mlp.inputs import checked_matrix, checked_weights, column_names
-from fastdl.mlp.learned import Learned
-from fastdl.mlp.training import Fit
-from fastdl.optim import Optimizer
+from fastdl.mlp.safe_points import SafePoints
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
     from fastdl._core.types import Array, Rate, Seed, State
+    from fastdl.dense.network import Arrays, Placement
+    from fastdl.optim import Optimizer
 
 
-class MLP:
+class MLP(settings.Settings):
     """A dense network for classification or regression.
 
-    The cost of a batch of B rows is its mean loss plus (l2/2B)·Σ‖W‖². `lr`, `batch_size`, `l2` and
-    `dropout` can be assigned between epochs; the other settings are fixed.
+    The cost of a batch of B rows is its mean loss plus (l2/2B)·Σ‖W‖². Each argument is also an
+    attribute. `lr`, `batch_size`, `l2` and `dropout` can be assigned between epochs.
 
     Args:
         hidden: The widths of the hidden layers.
-        loss: "cross_entropy" for one label per row, of any kind; "binary_cross_entropy" for
-            columns of 0 and 1; "squared_error" (half the sum over the targets) or "poisson".
+        loss: "cross_entropy" for one label per row, "binary_cross_entropy" for columns of 0 and
+            1, "squared_error" or "mse" for regression, or "poisson" for counts.
         activation: "relu", "tanh", "sigmoid" or "identity".
-        batchnorm: "before" the activation, "after" it, or None.
+        batchnorm: Where BatchNorm goes: "before" the activation, "after" it, or None.
         dropout: The share of each hidden layer's outputs that a training step drops.
+        l2: The strength of the penalty on the weights.
         init: "he", "xavier" or "glorot", each also with "_uniform"; "zeros"; or a function with
-            the arguments of `fastdl.init.he`. "auto" is He for ReLU, and otherwise Xavier.
-        optimizer: "sgd", "momentum", "rmsprop", "adam" or "adamw", or a function from
-            (params, lr) to an optimizer.
+            the arguments of `fastdl.init.he`. "auto" is He for ReLU, and otherwise Xavier. For
+            standardized targets, it scales the output layer by 0.1.
+        optimizer: "sgd", "momentum", "rmsprop", "adam" or "adamw", or a function that takes
+            `(params, lr)` and returns an optimizer.
         optimizer_options: Keywords for the optimizer, such as `{"momentum": 0.9}`.
-        lr: A number, or a schedule of the update count.
+        lr: The learning rate: a number, or a function of the number of updates so far.
         batch_size: A number, a function of the epoch, or None for all rows.
-        standardize: Whether to standardize inputs with the statistics of the first fit's X.
+        standardize: Whether to standardize the inputs, and a regression's targets, with the
+            statistics of the first fit. Predictions and losses stay in the units of y.
+        dtype: float32 or float64, for the weights and the arithmetic.
         seed: Decides the initial weights, the order of the rows and the dropout.
 
-    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], ["same", "differ", "differ", "same"]
-    >>> net = fastdl.MLP(hidden=[16], lr=0.05, seed=0).fit(X, y, epochs=100)
-    >>> net.predict(X).tolist() == y
-    True
-    """
+    Attributes:
+        history: The costs and validation scores of all fits so far.
 
-    hidden: tuple[int, ...]
-    loss: str
-    activation: str
-    batchnorm: Placement
-    dropout: float
-    l2: float
-    init: str | Callable[..., Array]
-    optimizer: str | Callable[..., Optimizer]
-    optimizer_options: State
-    lr: Rate
-    batch_size: int | Callable[[int], int] | None
-    standardize: bool
-    dtype: np.dtype[Any]
-    seed: int
+    Examples:
+        >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], ["same", "differ", "differ", "same"]
+        >>> net = fastdl.MLP(hidden=[16], lr=0.05, seed=0).fit(X, y, epochs=100)
+        >>> net.predict(X).tolist() == y
+        True
+    """
 
     def __init__(
         self,
@@ -89,34 +85,28 @@ class MLP:
         seed: Seed = None,
     ) -> None:
         arguments = locals()
-        for name, check in (settings.FIXED | settings.ADJUSTABLE).items():
-            vars(self)[name] = check(arguments[name], name)
+        self._configure({name: arguments[name] for name in MLP._declared_settings})
         self.history = History()
-        self._learned: Learned | None = None
-        self._fitting = threading.Lock()
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in settings.FIXED:
-            raise AttributeError(f"{name} is fixed; make a new MLP to change it")
-        check = settings.ADJUSTABLE.get(name)
-        super().__setattr__(name, check(value, name) if check else value)
+        self._fitted: Fitted | None = None
+        self._fit_lock = threading.Lock()
+        self._safe_points = SafePoints()
 
     def __repr__(self) -> str:
-        return f"MLP({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
+        return f"MLP({self._describe_settings()})"
 
     @property
     def params(self) -> Arrays:
-        """The live lists "weights", each (in, out), "biases", "gammas" and "betas", by layer.
+        """The live lists "weights", "biases", "gammas" and "betas", with one array per layer.
 
-        Weights are in Fortran order. With BatchNorm before the activation, a hidden layer's bias is
-        its beta.
+        Each weight matrix has shape (inputs, outputs), in Fortran order. With BatchNorm before the
+        activation, a hidden layer's bias is BatchNorm's beta.
         """
-        return self._fitted().params
+        return self._require_fitted().network.params
 
     @property
     def classes(self) -> Array | None:
         """The labels, in the order of `predict_proba`'s columns. None for other losses."""
-        return self._fitted().classes
+        return self._require_fitted().schema.classes
 
     def fit(
         self,
@@ -131,17 +121,20 @@ class MLP:
         classes: ArrayLike | None = None,
         progress: bool | None = None,
     ) -> MLP:
-        """Trains for `epochs` more, from where the last fit stopped, even in mid-epoch.
+        """Trains the network further, from where the last fit stopped, and returns it.
 
         Args:
-            X: One row per example: an array of any real dtype, a memory map or a DataFrame, or
-                without `standardize` a SciPy sparse matrix.
+            X: One row per example: an array of any real dtype, a memory map or a DataFrame. With
+                `standardize=False` it can be a SciPy sparse matrix.
+            y: One label per row for "cross_entropy", and otherwise one or more numbers per row.
+            epochs: How many epochs to train for. Finishing an interrupted epoch counts as one.
+            sample_weight: One weight of 0 or more per row.
             validation_data: `(X, y)` or `(X, y, sample_weight)`, evaluated after each epoch.
-            early_stopping: Stops after this many epochs with no new least validation loss. The
-                network ends with the weights that had the least, however the fit ends.
+            early_stopping: Stops after this many epochs without a new least validation loss.
+                However the fit ends, the network and its optimizer go back to the best epoch.
             callback: Called with the network after each epoch. Returning True stops the fit.
             classes: All the labels, for a first fit whose y lacks some.
-            progress: Whether to show a bar. By default it shows on a terminal.
+            progress: Whether to show a progress bar. By default it shows on a terminal.
 
         Raises:
             DivergenceError: The cost, a gradient or a weight is no longer finite.
@@ -153,131 +146,142 @@ class MLP:
             raise ValueError("early_stopping needs validation_data")
         if validation_data is not None and len(validation_data) not in (2, 3):
             raise ValueError("validation_data must be (X, y) or (X, y, sample_weight)")
-        if not self._fitting.acquire(blocking=False):
+        if self._fit_lock.locked():
             raise RuntimeError("this MLP is in use by another fit")
-        try:
-            columns, known = column_names(X), self._learned
-            X = data.matrix_for(known, X) if known else checked_matrix(X)
-            weights = checked_weights(sample_weight, X.shape[0], self.dtype)
-            learned = known or self._start(X, y, weights, classes, columns)
-            examples, validation = data.examples_for(learned, X, y, weights), None
+
+        def callback_says_stop() -> bool:
+            answer = callback and callback(self)
+            return answer is True or answer is np.True_
+
+        with self._fit_lock:
+            data = self._read(X, y, sample_weight)
+            fitted = self._fitted or start_fitting(self, data, classes)
+            training, validation = fitted.schema.encode(data, fitted.network), None
             if validation_data is not None:
-                validation = data.held_out(learned, "the validation X", *validation_data)
-            fit = Fit(self, learned, examples, validation)
-            self._learned = learned
-            fit.run(epochs, early_stopping, callback, progress)
-        finally:
-            self._fitting.release()
+                held_out = self._read(*validation_data, name="the validation X")
+                validation = fitted.schema.encode(held_out, fitted.network)
+            fit = Fit(self, fitted, lambda: self.history, training, validation, early_stopping)
+            self._fitted = fitted
+            fit.run(epochs, callback_says_stop if callback else None, progress, self._safe_points)
         return self
 
     def predict(self, X: Any) -> Array:
         """The likeliest labels, 0 or 1 for "binary_cross_entropy", or the predicted values."""
-        learned = self._fitted()
-        network, X = learned.network, data.matrix_for(learned, X)
-        if learned.classes is not None:
-            return learned.classes[prediction.likeliest(network, X, learned.scaling)]
-        values = prediction.means(network, X, learned.scaling)
-        values = (values > 0.5).astype(int) if self.loss == "binary_cross_entropy" else values
-        return values[:, 0] if learned.flat_targets else values
+        fitted = self._require_fitted()
+        network, schema = fitted.network, fitted.schema
+        X = schema.check_features(read_features(X), network)
+        if schema.classes is not None:
+            return schema.classes[inference.predict_classes(network, X)]
+        values = inference.predict_values(network, X)
+        if self.loss == "binary_cross_entropy":
+            values = (values > 0.5).astype(int)
+        return values[:, 0] if schema.flat_targets else values
 
     def predict_proba(self, X: Any) -> Array:
         """A column of probabilities for each of `classes`, or for each column of a binary y."""
-        if not self.loss.endswith("cross_entropy"):
+        if self.loss not in CLASSIFICATION_LOSSES:
             raise TypeError(f"the loss {self.loss!r} gives no probabilities; use predict")
-        learned = self._fitted()
-        return prediction.means(learned.network, data.matrix_for(learned, X), learned.scaling)
+        fitted = self._require_fitted()
+        X = fitted.schema.check_features(read_features(X), fitted.network)
+        return inference.predict_values(fitted.network, X)
 
     def evaluate(
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> tuple[float, float]:
         """The mean loss, without the penalty, and the accuracy, which is NaN for regression."""
-        learned = self._fitted()
-        examples = data.held_out(learned, "X", X, y, sample_weight)
-        return prediction.evaluate(learned.network, examples, learned.scaling)
+        fitted = self._require_fitted()
+        examples = fitted.schema.encode(self._read(X, y, sample_weight), fitted.network)
+        return inference.evaluate(fitted.network, examples)
+
+    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The accuracy or, for regression, R² averaged over the targets, as in scikit-learn."""
+        if self.loss in CLASSIFICATION_LOSSES:
+            return self.evaluate(X, y, sample_weight)[1]
+        fitted, data = self._require_fitted(), self._read(X, y, sample_weight)
+        examples = fitted.schema.encode(data, fitted.network)
+        predictions = inference.predict_values(fitted.network, examples.X)
+        return _r_squared(data.y.reshape(predictions.shape), predictions, data.sample_weight)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes all that `load` needs to go on bit for bit, atomically and without pickle."""
-        state = self._state()
-        state["settings"] = settings.to_stored(
-            state["settings"], self._learned.optimizer if self._learned else None
-        )
-        storage.save(path, state)
+        """Writes all that `load` needs to go on bit for bit, atomically and without pickle.
+
+        During a fit, it can be called from the callback, a signal handler or another thread.
+        """
+        state = self._stored_state()
+        optimizer = self._fitted.state.optimizer if self._fitted else None
+        storage.save(path, state | {"settings": settings.to_stored(state["settings"], optimizer)})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> MLP:
-        """Reads what `save` wrote."""
+        """Reads what `save` wrote.
+
+        Raises:
+            ValueError: The file is damaged, holds something else, or needs a newer fastdl.
+        """
         state, net = storage.load(path), cls.__new__(cls)
-        check_keys(state, ["settings", "history", "learned"], f"the state in {os.fsdecode(path)}")
-        net.__setstate__(state | {"settings": settings.from_stored(state["settings"])})
+        try:
+            state = checkpoint.upgrade(state)
+            check_keys(state, ["version", "settings", "history", "learned"], "its state")
+            net.__setstate__(state | {"settings": settings.from_stored(state["settings"])})
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"{os.fsdecode(path)} holds no usable MLP: {error}") from error
         return net
 
     def __getstate__(self) -> State:
-        known = {"history", "_learned", "_fitting", *self._settings()}
-        return self._state() | {"others": {k: v for k, v in vars(self).items() if k not in known}}
-
-    def _state(self) -> State:
-        return {
-            "settings": self._settings(),
-            "history": self.history.state_dict(),
-            "learned": self._learned and self._learned.state_dict(),
-        }
+        own = {"history", "_fitted", "_fit_lock", "_safe_points", *self._declared_settings}
+        others = {name: value for name, value in vars(self).items() if name not in own}
+        return self._stored_state() | {"others": others}
 
     def __setstate__(self, state: State) -> None:
+        state = checkpoint.upgrade(state)
         MLP.__init__(self, **state["settings"])
         vars(self).update(state.get("others", {}))
         self.history.load_state_dict(state["history"])
-        if stored := state["learned"]:
-            # Widths come from the arrays, so that a file cannot ask for more than it holds.
-            weights = stored["arrays"]["weights"]
-            widths = [len(weights[0]), *(np.shape(W)[1] for W in weights)]
-            # So does the memory order, which a product's rounding follows.
-            fortran = [np.asarray(W).flags.f_contiguous for W in weights]
-            self._learned = self._allocate(widths, fortran)
-            self._learned.load_state_dict(stored)
+        if state["learned"] is not None:
+            self._fitted = checkpoint.from_stored(state["learned"], self)
 
-    def _settings(self) -> State:
-        return {name: getattr(self, name) for name in settings.FIXED | settings.ADJUSTABLE}
+    # scikit-learn calls the next three, so that a Pipeline can end in an MLP.
 
-    def _fitted(self) -> Learned:
-        if self._learned is None:
-            raise RuntimeError("this MLP has no weights yet; call fit first")
-        return self._learned
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._fitted is not None
 
-    def _allocate(self, widths: Sequence[int], fortran: Sequence[bool]) -> Learned:
-        make = self.optimizer if callable(self.optimizer) else settings.OPTIMIZERS[self.optimizer]
-        lr, options = self.lr, self.optimizer_options
-        return Learned(
-            widths,
-            fortran,
-            self.activation,
-            self.batchnorm,
-            self.loss,
-            self.standardize,
-            self.dtype,
-            lambda p: make(p, lr, **options),
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import ClassifierTags, RegressorTags, Tags, TargetTags
+
+        target = TargetTags(required=True)
+        if self.loss in CLASSIFICATION_LOSSES:
+            return Tags("classifier", target, classifier_tags=ClassifierTags())
+        return Tags("regressor", target, regressor_tags=RegressorTags())
+
+    def __sklearn_clone__(self) -> NoReturn:
+        raise TypeError(
+            "fastdl.MLP is not a scikit-learn estimator, so it cannot be cross-validated or "
+            "searched; use fastdl.sklearn.MLPClassifier or fastdl.sklearn.MLPRegressor"
         )
 
-    def _start(
-        self,
-        X: Any,
-        y: ArrayLike,
-        weights: Array | None,
-        classes: ArrayLike | None,
-        columns: list[str] | None,
-    ) -> Learned:
-        given, known = targets.target_array(y, self.loss), None
-        if self.loss == "cross_entropy":
-            known = targets.classes_of(
-                given if classes is None else targets.label_array(classes, "classes")
-            )
-        outputs = len(known) if known is not None else given.shape[1] if given.ndim == 2 else 1
-        widths = [X.shape[1], *self.hidden, outputs]
-        learned = self._allocate(widths, [True] * (len(widths) - 1))
-        learned.classes, learned.flat_targets, learned.columns = known, given.ndim == 1, columns
-        draw = settings.initializer(self.init, self.activation)
-        rng = np.random.default_rng(self.seed)
-        for W in learned.params["weights"]:
-            W[...] = copy_for(W, draw(W.shape, layout="in_out", rng=rng, dtype=W.dtype), "init")
-        if self.standardize:
-            learned.scaling = data.scaling_of(X, weights)
-        return learned
+    def _read(self, X: Any, y: Any, sample_weight: Any = None, *, name: str = "X") -> Dataset:
+        return read_dataset(X, y, sample_weight, loss=self.loss, dtype=self.dtype, name=name)
+
+    def _require_fitted(self) -> Fitted:
+        if self._fitted is None:
+            raise RuntimeError("this MLP has no weights yet; call fit first")
+        return self._fitted
+
+    def _stored_state(self) -> State:
+        with self._safe_points.reading():
+            return {
+                "version": checkpoint.VERSION,
+                "settings": self._settings(),
+                "history": self.history.state_dict(),
+                "learned": self._fitted and checkpoint.to_stored(self._fitted),
+            }
+
+
+def _r_squared(y: Array, predictions: Array, sample_weight: Array | None) -> float:
+    y = y.astype(np.float64)
+    error = np.average((y - predictions) ** 2, axis=0, weights=sample_weight)
+    mean = np.average(y, axis=0, weights=sample_weight)
+    variance = np.average((y - mean) ** 2, axis=0, weights=sample_weight)
+    # A constant target scores 1 if it is predicted exactly, and otherwise 0.
+    unexplained = np.divide(error, variance, out=np.sign(error), where=variance > 0)
+    return float(np.mean(1 - unexplained))

@@ -1,23 +1,29 @@
-"""Turns a user's y into what the loss takes."""
+"""Checks a user's y, and turns it into what the loss takes."""
 
+import numbers
 from typing import Any
 
 import numpy as np
 
 from fastdl._core.arrays import any_array, real_array
+from fastdl._core.tables import Labels
 from fastdl._core.types import Array
+from fastdl.dense.loss import Loss
 from fastdl.mlp.inputs import check_finite
 
-# More distinct fractions than this are measurements, not labels.
-_MAX_FRACTIONAL_CLASSES = 100
-_BOOLS = (bool, np.bool_)
+# Up to _FEW_CLASSES distinct numbers are always taken as labels. Whole numbers that repeat often
+# are taken as labels up to _MANY_CLASSES, and beyond that if they look like class numbers.
+_FEW_CLASSES = 20
+_MANY_CLASSES = 100
 
 
-def label_array(y: object, name: str = "y") -> Array:
+def read_labels(y: object, name: str = "y") -> Array:
+    """A vector with one label per row, and none missing."""
     labels = any_array(y, name)
     if isinstance(y, list | tuple) and labels.dtype.kind == "U":  # NumPy turns NaN into "nan".
-        given = np.array(y, object)
-        labels = labels if all(isinstance(label, str) for label in given.flat) else given
+        originals = np.array(y, object)
+        if not all(isinstance(label, str) for label in originals.flat):
+            labels = originals
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
@@ -25,10 +31,8 @@ def label_array(y: object, name: str = "y") -> Array:
             f"{name} must have one label per row, not shape {labels.shape}; for one-hot rows pass "
             'y.argmax(axis=1), and for several labels per row use loss="binary_cross_entropy"'
         )
-    if labels.dtype.hasobject:  # Only a label equals itself: not NaN, and not pandas' NA.
-        missing = [
-            k for k, v in enumerate(labels) if v is None or type(v == v) not in _BOOLS or v != v
-        ]
+    if labels.dtype.hasobject:
+        missing = [row for row, label in enumerate(labels) if _is_missing(label)]
     else:
         missing = np.flatnonzero(labels != labels).tolist()
     if missing:
@@ -36,36 +40,64 @@ def label_array(y: object, name: str = "y") -> Array:
     return labels
 
 
-def classes_of(labels: Array) -> Array:
+def _is_missing(label: object) -> bool:
+    """None, or anything that does not equal itself, such as NaN, NaT and pandas' NA."""
+    equals_itself = label == label
+    return label is None or not (isinstance(equals_itself, bool | np.bool_) and equals_itself)
+
+
+def find_classes(labels: Array, *, declared: bool) -> Array:
+    """The distinct labels in order. `declared` means that the user listed them as classes."""
     try:
-        classes = np.unique(labels)
+        classes, counts = np.unique(labels, return_counts=True)
     except TypeError as error:
         raise TypeError(f"labels must be of one kind, and none missing: {error}") from None
     if len(classes) < 2:
         raise ValueError("y has fewer than 2 classes; name them all with fit(..., classes=...)")
-    if classes.dtype.kind == "f" and np.count_nonzero(classes % 1) > _MAX_FRACTIONAL_CLASSES:
-        raise ValueError('y looks continuous; for regression use loss="squared_error"')
+    if not declared and _look_like_measurements(classes, counts):
+        raise ValueError(
+            f"y has {len(classes)} different numbers in {len(labels)} rows, so they look like "
+            'measurements and not labels. For regression use MLP(loss="mse"), which is short for '
+            '"squared_error". If they are labels, list them with fit(..., classes=np.unique(y)).'
+        )
     return classes
 
 
+def _look_like_measurements(classes: Array, counts: Array) -> bool:
+    if len(classes) <= _FEW_CLASSES or classes.dtype.kind not in "iufO":
+        return False
+    if not all(isinstance(label, numbers.Number) for label in classes[[0, -1]]):
+        return False
+    has_fractions = (classes.astype(float) % 1).any()
+    if has_fractions or len(classes) > counts.sum() / 2:
+        return True
+    # Class numbers start near 0 and leave few gaps. Measurements have tails of values seen once.
+    like_class_numbers = classes[0] >= 0 and classes[-1] <= 1.5 * len(classes)
+    has_tails = np.count_nonzero(counts == 1) >= len(classes) / 20
+    return bool(len(classes) > _MANY_CLASSES and has_tails and not like_class_numbers)
+
+
 def encode_labels(labels: Array, classes: Array) -> Array:
+    """Each label's position in `classes`."""
     present, inverse = np.unique(labels, return_inverse=True)
-    codes = {label: code for code, label in enumerate(classes.tolist())}
-    if unknown := [label for label in present.tolist() if label not in codes]:
+    positions = {label: position for position, label in enumerate(classes.tolist())}
+    if unknown := [label for label in present.tolist() if label not in positions]:
         raise ValueError(
             f"y has the label {unknown[0]!r}, which the first fit did not see; "
             "name all labels there with classes=..."
         )
-    encoded: Array = np.array([codes[label] for label in present.tolist()], np.int64)[inverse]
+    encoded: Array = np.array([positions[label] for label in present.tolist()], np.int64)[inverse]
     return encoded
 
 
-def encode_values(y: Array, loss: str, dtype: np.dtype[Any]) -> Array:
-    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
-        raise ValueError(f"y must have one value or one row of values per example, not {y.shape}")
-    with np.errstate(over="ignore"):
-        values = np.array(y[:, None] if y.ndim == 1 else y, dtype, order="C")
-    check_finite(values, "y")
+def read_values(y: object, loss: str, columns: Labels = None) -> Array:
+    """A vector or a matrix of finite numbers that the loss accepts."""
+    values = real_array(y, "y")
+    if values.ndim not in (1, 2) or 0 in values.shape[1:]:
+        raise ValueError(
+            f"y must have one value or one row of values per example, not {values.shape}"
+        )
+    check_finite(values, "y", columns)
     if loss != "squared_error" and (values < 0).any():
         raise ValueError(f"the loss {loss!r} needs y of 0 or more")
     if loss == "binary_cross_entropy" and (values > 1).any():
@@ -73,5 +105,14 @@ def encode_values(y: Array, loss: str, dtype: np.dtype[Any]) -> Array:
     return values
 
 
-def target_array(y: object, loss: str) -> Array:
-    return label_array(y) if loss == "cross_entropy" else real_array(y, "y")
+def as_columns(values: Array) -> Array:
+    return values[:, None] if values.ndim == 1 else values
+
+
+def encode_values(values: Array, loss: Loss, dtype: np.dtype[Any]) -> Array:
+    """The result of `read_values` as a C-ordered matrix, on the loss's scale."""
+    try:
+        with np.errstate(over="raise"):
+            return np.array(loss.standardize(as_columns(values)), dtype, order="C")
+    except FloatingPointError:
+        raise ValueError(f"y holds values too large for {dtype}") from None

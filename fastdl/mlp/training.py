@@ -1,125 +1,172 @@
-"""The epochs of `MLP.fit`."""
+"""The one loop of mini-batch training. A `Policy` supplies what differs between its users."""
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from fastdl._core.scalars import batch_size_at
-from fastdl._core.types import State
-from fastdl.data._permute import permutation
-from fastdl.dense.blas import own_threads
-from fastdl.mlp.descent import Descent
-from fastdl.mlp.inputs import Examples
-from fastdl.mlp.interrupts import deferred_interrupts
-from fastdl.mlp.learned import Learned, Progress
-from fastdl.mlp.prediction import evaluate
-
-if TYPE_CHECKING:
-    from fastdl.mlp.model import MLP
+from fastdl._core.types import Array
+from fastdl.dense.blas import Split, own_threads
+from fastdl.dense.gradients import Gradients
+from fastdl.dense.network import BATCHNORM_DECAY, Network
+from fastdl.mlp.safe_points import SafePoints
+from fastdl.mlp.state import BestEpoch, EpochProgress, TrainingState
+from fastdl.optim._elementwise import sum_of_squares
 
 
-class _Best:
-    """The arrays that had the least validation loss, `age` epochs ago."""
-
-    def __init__(self, learned: Learned) -> None:
-        self._learned, self._loss, self.age = learned, math.inf, 0
-        self._arrays: State | None = None
-
-    def offer(self, loss: float) -> None:
-        self.age += 1
-        if loss < self._loss:
-            self._loss, self._arrays, self.age = loss, self._learned.copy_arrays(), 0
-
-    def restore(self) -> None:
-        if self._arrays:
-            self._learned.restore_arrays(self._arrays)
-            self._learned.progress = Progress()  # The steps of an unfinished epoch are undone.
+class DivergenceError(FloatingPointError, ValueError):
+    """Training has produced numbers that are not finite."""
 
 
-class Fit:
-    """One call of `fit`. It reads the network's adjustable settings at the start of each epoch."""
+class EpochPlan(NamedTuple):
+    order: Array  # The rows to train on, from `Gradients.usable_rows`.
+    batch_size: int
+    l2: float
+    dropout: float
+
+
+class Policy(Protocol):
+    """Decides the order of the rows, the learning rate and when to stop, and keeps the records."""
+
+    def plan_epoch(self) -> EpochPlan:
+        """Also sets the optimizer's rate for the epoch."""
+
+    def record_step(self, rows: int, weight: float, loss: float, penalty: float) -> None:
+        """Takes the batch's cost from before its update. A batch of weight 0 was skipped."""
+
+    def record_epoch(self) -> float:
+        """Returns the validation loss, or NaN if there is none."""
+
+    def should_stop(self) -> bool:
+        """Asked after each epoch."""
+
+
+class Trainer:
+    """Minimizes each batch's mean loss plus (l2/2B)·Σ‖W‖², where B is the batch's total weight.
+
+    Args:
+        best: Given this, training ends at the best epoch's state, however it ends.
+    """
 
     def __init__(
-        self, net: "MLP", learned: Learned, examples: Examples, validation: Examples | None
-    ) -> None:
-        self._net, self._learned, self._validation = net, learned, validation
-        self._descent = Descent(learned.network, examples, learned.scaling, net.seed)
-        self._rows = self._descent.rows
-        self._descent.batch_end(0, self._size_in(len(net.history.cost)), self._rows)
-
-    def run(
         self,
-        epochs: int,
-        early_stopping: int | None,
-        callback: "Callable[[MLP], object] | None",
-        progress: bool | None,
+        state: TrainingState,
+        gradients: Gradients,
+        policy: Policy,
+        safe_points: SafePoints,
+        best: BestEpoch | None,
     ) -> None:
-        from tqdm import tqdm  # It would slow the import of fastdl.
+        self._state, self._gradients, self._policy = state, gradients, policy
+        self._safe_points, self._best = safe_points, best
 
-        net, hidden = self._net, None if progress is None else not progress
-        best = _Best(self._learned) if early_stopping else None
-        if best and net.history.cost:
-            best.offer(self._validate()[0])
+    def run(self, epochs: int, callback: Callable[[], bool] | None = None) -> bool:
+        """Returns whether the policy or the callback stopped training."""
         try:
-            with tqdm(
-                total=epochs * self._rows, unit="row", unit_scale=True, disable=hidden
-            ) as bar:
-                for _ in range(epochs):
-                    with deferred_interrupts() as allow_interrupt:
-                        self._epoch(bar, allow_interrupt)
-                        if best:
-                            best.offer(net.history.validation_loss[-1])
-                    answer = callback and callback(net)
-                    if (
-                        (best and best.age == early_stopping)
-                        or answer is True
-                        or answer is np.True_
-                    ):
-                        break
+            if callback is None:
+                return self._run_epochs(epochs)
+            for _ in range(epochs):  # The callback gets the usual signal handlers and BLAS threads.
+                policy_stopped = self._run_epochs(1)
+                if callback() or policy_stopped:
+                    return True
+            return False
         finally:
-            if best:
-                with deferred_interrupts():
-                    best.restore()
+            if self._best:
+                with self._safe_points.training():
+                    self._best.return_to_best(self._state)
 
-    def _size_in(self, epoch: int) -> int:
-        return min(batch_size_at(self._net.batch_size or self._rows, epoch), self._rows)
+    def _run_epochs(self, epochs: int) -> bool:
+        with self._safe_points.training(), own_threads() as split:
+            self._gradients.follow_replaced_arrays()
+            for _ in range(epochs):
+                self._pause()
+                self._run_epoch(split)
+                if self._policy.should_stop():
+                    return True
+        return False
 
-    def _validate(self) -> tuple[float, float]:
-        if self._validation is None:
-            return math.nan, math.nan
-        return evaluate(self._learned.network, self._validation, self._learned.scaling)
+    def _pause(self) -> None:
+        if self._safe_points.pause():
+            self._gradients.follow_replaced_arrays()
 
-    def _epoch(self, bar: Any, allow_interrupt: Callable[[], None]) -> None:
-        """Trains on what is left of the epoch, and records it. Ctrl-C falls between two steps."""
-        net, learned, descent, history = self._net, self._learned, self._descent, self._net.history
-        epoch = len(history.cost)
-        order = descent.begin_epoch(permutation(self._rows, net.seed, epoch))
-        size = self._size_in(epoch)
-        l2 = net.l2 * (size / self._size_in(0))  # A growing batch keeps the first epoch's l2/B.
-        learned.optimizer.lr, descent.dropout = net.lr, net.dropout
-        if learned.progress.rows != len(order):
-            learned.progress = Progress(len(order))
-        progress = learned.progress
-        bar.update(progress.position + self._rows - len(order))
-        with own_threads() as cuts:
-            while progress.position < len(order):
-                allow_interrupt()
-                first = progress.position
-                rows = order[first : descent.batch_end(first, size, len(order))]
-                loss, penalty, weight = descent.step(learned.optimizer, rows, l2, cuts)
-                if weight:
-                    history.batch_cost.append(loss + penalty)
-                progress.position += len(rows)
-                progress.cost += (loss + penalty) * weight
-                progress.weight += weight
-                bar.update(len(rows))
-            descent.check_weights(learned.optimizer.steps)
-            validation_loss, validation_accuracy = self._validate()
-            history.cost.append(progress.cost / progress.weight)
-            history.steps.append(learned.optimizer.steps)
-            history.validation_loss.append(validation_loss)
-            history.validation_accuracy.append(validation_accuracy)
-            learned.progress = Progress()
-        bar.set_postfix_str(f"epoch {epoch + 1}, cost {history.cost[-1]:.4g}", refresh=False)
+    def _run_epoch(self, split: Split) -> None:
+        """Trains on what is left of the epoch."""
+        state, plan = self._state, self._policy.plan_epoch()
+        progress, rows = state.progress, len(plan.order)
+        has_batchnorm = state.network.has_batchnorm
+        check_batch_size(state.network, plan.batch_size, rows)
+        while progress.position < rows:
+            end = _batch_end(progress.position, plan.batch_size, rows, has_batchnorm)
+            batch = plan.order[progress.position : end]
+            weight, loss, penalty = self._step(batch, plan, split)
+            progress.position = end
+            self._policy.record_step(len(batch), weight, loss, penalty)
+            if end < rows:  # After the last step, the epoch's records come first.
+                self._pause()
+        # Each step notices what the step before it broke, which leaves the last one to check.
+        check_finite_params(state.network, state.optimizer.steps)
+        validation_loss = self._policy.record_epoch()
+        state.epoch += 1
+        state.progress = EpochProgress()
+        if self._best:
+            self._best.offer(validation_loss, state)
+
+    def _step(self, batch: Array, plan: EpochPlan, split: Split) -> tuple[float, float, float]:
+        """Returns the batch's weight, and its loss and penalty from before the update."""
+        step = self._state.optimizer.steps
+        tape = self._gradients.tape_for(len(batch), plan.dropout, split)
+        try:
+            loss, weight = tape.run(batch, step)
+            if not weight:
+                return 0.0, 0.0, 0.0
+            strength = plan.l2 / weight
+            penalty = l2_penalty(self._state.network, strength)
+            if not math.isfinite(loss + penalty):
+                raise FloatingPointError(f"the cost is {loss + penalty}")
+            self._update(strength)
+            # This comes last, so that a schedule or an optimizer that raises changes nothing.
+            tape.update_running_statistics(BATCHNORM_DECAY)
+        except FloatingPointError as error:
+            raise _divergence(step + 1, str(error)) from None
+        return weight, loss, penalty
+
+    def _update(self, l2_strength: float) -> None:
+        optimizer, grads = self._state.optimizer, self._gradients.grads
+        if not l2_strength:
+            optimizer.step(grads)
+            return
+        coefficients = {"weights": l2_strength, "biases": 0.0, "gammas": 0.0, "betas": 0.0}
+        with optimizer.l2_penalty(coefficients):
+            optimizer.step(grads)
+
+
+def l2_penalty(network: Network, strength: float) -> float:
+    """(strength/2)·Σ‖W‖², in the units of the reported loss."""
+    if not strength:
+        return 0.0
+    return strength / 2 * sum_of_squares(network.params["weights"]) * network.loss.penalty_unit
+
+
+def check_batch_size(network: Network, batch_size: int, rows: int) -> None:
+    if network.has_batchnorm and min(batch_size, rows) < 2:
+        raise ValueError("BatchNorm needs more than 1 sample in a batch; use batchnorm=None")
+
+
+def check_finite_params(network: Network, step: int) -> None:
+    if not all(sum_of_squares(group) < math.inf for group in network.params.values()):
+        raise _divergence(step, "the weights are not finite")
+
+
+def _batch_end(first: int, batch_size: int, rows: int, has_batchnorm: bool) -> int:
+    """Where the batch that starts at `first` ends."""
+    leaves_one_row = first + batch_size == rows - 1
+    if not (has_batchnorm and leaves_one_row):
+        return min(first + batch_size, rows)
+    # BatchNorm cannot train on one row. Two half batches keep the number of steps that schedules
+    # expect, but three rows cannot be halved.
+    return rows - (batch_size + 1) // 2 if batch_size > 2 else rows
+
+
+def _divergence(step: int, symptom: str) -> DivergenceError:
+    return DivergenceError(
+        f"training diverged at step {step}: {symptom}. Start again, or from a checkpoint, with a "
+        "smaller learning rate, standardized inputs and targets, BatchNorm, or max_grad_norm."
+    )

@@ -47,9 +47,16 @@ def softmax(z: Array) -> None:
 
 
 def loss_and_gradient(
-    z: Array, targets: Array, weights: Array | None, kind: str, scale: float
+    z: Array,
+    targets: Array,
+    weights: Array | None,
+    kind: str,
+    scale: float,
+    gains: Array | None = None,
+    units: Array | None = None,
 ) -> float:
-    x, y = z.astype(np.float64), targets.astype(np.float64)
+    gain = 1.0 if gains is None else gains.astype(np.float64)
+    x, y = gain * z.astype(np.float64), targets.astype(np.float64)
     if kind == "cross_entropy":
         y = np.eye(z.shape[1])[targets]
         mean, losses = np.exp(_log_softmax(x)), -y * _log_softmax(x)
@@ -61,5 +68,5 @@ def loss_and_gradient(
     else:
         mean, losses = x, (x - y) ** 2 / 2
     factors = scale * (np.ones(len(z)) if weights is None else weights.astype(np.float64))[:, None]
-    z[...] = factors * (mean - y)
-    return float((factors * losses).sum())
+    z[...] = factors * (mean - y) / gain
+    return float((factors * losses * (1 if units is None else units)).sum())

@@ -12,10 +12,11 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 from sklearn.utils.validation import column_or_1d
 
 from fastdl._core.types import Array
-from fastdl.mlp import prediction
-from fastdl.mlp.inputs import Matrix
-from fastdl.mlp.targets import encode_values
-from fastdl.sklearn.base import OnKernels
+from fastdl.dense.inference import predict_classes, predict_values
+from fastdl.dense.inputs import Matrix
+from fastdl.dense.loss import Loss
+from fastdl.mlp.targets import encode_values, read_values
+from fastdl.sklearn.base import BaseMLP
 
 
 def _is_stochastic(estimator: Any) -> bool:
@@ -24,15 +25,16 @@ def _is_stochastic(estimator: Any) -> bool:
 
 def _with_our_arguments(cls: Any) -> Any:
     """Gives a class scikit-learn's constructor, with `batchnorm` and `dropout` added."""
-    theirs = cls.__bases__[-1].__init__
+    sklearn_init = cls.__bases__[-1].__init__
 
     def __init__(
         self: Any, *args: Any, batchnorm: Any = None, dropout: float = 0.0, **kwargs: Any
     ) -> None:
-        theirs(self, *args, **kwargs)
+        sklearn_init(self, *args, **kwargs)
         self.batchnorm, self.dropout = batchnorm, dropout
 
-    signature, ours = inspect.signature(theirs), inspect.signature(__init__).parameters
+    # scikit-learn finds an estimator's arguments in the signature of its constructor.
+    signature, ours = inspect.signature(sklearn_init), inspect.signature(__init__).parameters
     parameters = [*signature.parameters.values(), ours["batchnorm"], ours["dropout"]]
     vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
     cls.__init__ = __init__
@@ -40,7 +42,7 @@ def _with_our_arguments(cls: Any) -> Any:
 
 
 def _labels_in(y: Any) -> Any:
-    # scikit-learn's checks of y take as long as ten steps, and have nothing to say of integers.
+    # scikit-learn's checks of y take as long as ten steps, and always pass an integer vector.
     plain = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iu"
     return np.unique(y) if plain else unique_labels(y)
 
@@ -51,7 +53,7 @@ def _flattened(y: Any) -> Array:
 
 
 @_with_our_arguments
-class MLPClassifier(OnKernels, neural_network.MLPClassifier):  # type: ignore[misc]
+class MLPClassifier(BaseMLP, neural_network.MLPClassifier):  # type: ignore[misc]
     """`sklearn.neural_network.MLPClassifier`, with its arguments and attributes, and two more.
 
     Args:
@@ -64,7 +66,7 @@ class MLPClassifier(OnKernels, neural_network.MLPClassifier):  # type: ignore[mi
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MLPClassifier":
         """Trains until the stopping rule or `max_iter`."""
-        self._declared: Any = None
+        self._declared_classes: Any = None
         self._train(X, y, sample_weight, incremental=False)
         return self
 
@@ -78,56 +80,65 @@ class MLPClassifier(OnKernels, neural_network.MLPClassifier):  # type: ignore[mi
                 raise ValueError("classes must be passed on the first call to partial_fit.")
         elif classes is not None and not np.array_equal(_labels_in(classes), self.classes_):
             raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}")
-        self._declared = self.classes_ if classes is None else classes
+        self._declared_classes = self.classes_ if classes is None else classes
         self._train(X, y, sample_weight, incremental=True)
         return self
 
     def predict(self, X: Any) -> Any:
         """The likeliest labels."""
-        return self._predict_checked(self._checked(X))
+        return self._predict_matrix(self._read_queries(X))
 
     def predict_proba(self, X: Any) -> Array:
         """A column of probabilities for each of `classes_`."""
-        X = self._checked(X)
-        chances = prediction.means(self._network_for(X), X, None)
-        return np.hstack([1 - chances, chances]) if self.n_outputs_ == 1 else chances
+        X = self._read_queries(X)
+        probabilities = predict_values(self._network_for(X), X)
+        return (
+            np.hstack([1 - probabilities, probabilities]) if self.n_outputs_ == 1 else probabilities
+        )
 
-    def _predict_checked(self, X: Matrix) -> Any:
+    def _predict_matrix(self, X: Matrix) -> Any:
         network = self._network_for(X)
         if self.out_activation_ == "softmax":
-            return self.classes_[prediction.likeliest(network, X, None)]
-        chosen = prediction.means(network, X, None) > 0.5
+            return self.classes_[predict_classes(network, X)]
+        chosen = predict_values(network, X) > 0.5
         if self.n_outputs_ == 1:
             return np.where(chosen[:, 0], self.classes_[-1:], self.classes_[:1])
         return self._label_binarizer.inverse_transform(chosen.astype(int))
 
-    def _encode(self, y: Any, first: bool, dtype: np.dtype[Any]) -> Array:
-        given, y = y, _flattened(y)
-        if first:
-            declared = self._declared is not None and type_of_target(y) != "multilabel-indicator"
-            source = self._declared if declared else given if y.ndim == 2 else y
-            self._label_binarizer = LabelBinarizer().fit(source)
-            self.classes_, kind = self._label_binarizer.classes_, self._label_binarizer.y_type_
-            self.out_activation_ = "softmax" if kind == "multiclass" else "logistic"
-            self.n_outputs_ = 1 if kind == "binary" else len(self.classes_)
-        if (y.ndim == 2) != (self._label_binarizer.y_type_ == "multilabel-indicator"):
-            raise ValueError(
-                f"y has shape {y.shape}, but was {self._label_binarizer.y_type_} before"
-            )
-        if not first or self._declared is not None:
-            present, known = set(_labels_in(y)), set(self.classes_)
-            if not present <= known or (self._declared is None and present != known):
-                raise ValueError(
-                    f"y has the classes {unique_labels(y)}, but warm_start needs the same as "
-                    f"classes_, and partial_fit some of them: {self.classes_}"
-                )
+    def _encode_targets(self, y: Any, first: bool, dtype: np.dtype[Any]) -> Array:
+        original, y = y, _flattened(y)
+        if first:  # A sparse y stays sparse for the binarizer, so that predictions are sparse too.
+            self._learn_classes(original if y.ndim == 2 else y)
+        self._check_classes(y, first)
         if self.out_activation_ == "softmax":
             return np.asarray(np.searchsorted(self.classes_, y), np.int64)
         return np.array(self._label_binarizer.transform(y), dtype, order="C")
 
+    def _learn_classes(self, y: Any) -> None:
+        if self._declared_classes is not None and type_of_target(y) != "multilabel-indicator":
+            y = self._declared_classes
+        self._label_binarizer = LabelBinarizer().fit(y)
+        self.classes_, kind = self._label_binarizer.classes_, self._label_binarizer.y_type_
+        self.out_activation_ = "softmax" if kind == "multiclass" else "logistic"
+        self.n_outputs_ = 1 if kind == "binary" else len(self.classes_)
+
+    def _check_classes(self, y: Array, first: bool) -> None:
+        kind = self._label_binarizer.y_type_
+        if (y.ndim == 2) != (kind == "multilabel-indicator"):
+            raise ValueError(f"y has shape {y.shape}, but was {kind} before")
+        is_partial_fit = self._declared_classes is not None
+        if first and not is_partial_fit:
+            return
+        present, known = set(_labels_in(y)), set(self.classes_)
+        if not (present <= known if is_partial_fit else present == known):
+            raise ValueError(
+                f"y has the classes {unique_labels(y)}, but classes_ is {self.classes_}. "
+                "warm_start needs all of those and no others; partial_fit needs some of them."
+            )
+
 
 @_with_our_arguments
-class MLPRegressor(OnKernels, neural_network.MLPRegressor):  # type: ignore[misc]
+class MLPRegressor(BaseMLP, neural_network.MLPRegressor):  # type: ignore[misc]
     """`sklearn.neural_network.MLPRegressor`, plus `MLPClassifier`'s two arguments."""
 
     _metric = staticmethod(metrics.r2_score)
@@ -145,14 +156,14 @@ class MLPRegressor(OnKernels, neural_network.MLPRegressor):  # type: ignore[misc
 
     def predict(self, X: Any) -> Array:
         """The predicted values: a vector for one target."""
-        return self._predict_checked(self._checked(X))
+        return self._predict_matrix(self._read_queries(X))
 
-    def _predict_checked(self, X: Matrix) -> Array:
-        values = prediction.means(self._network_for(X), X, None)
+    def _predict_matrix(self, X: Matrix) -> Array:
+        values = predict_values(self._network_for(X), X)
         return values[:, 0] if values.shape[1] == 1 else values
 
-    def _encode(self, y: Any, first: bool, dtype: np.dtype[Any]) -> Array:
-        values = encode_values(_flattened(y), self.loss, dtype)
+    def _encode_targets(self, y: Any, first: bool, dtype: np.dtype[Any]) -> Array:
+        values = encode_values(read_values(_flattened(y), self.loss), Loss(self.loss), dtype)
         if first:
             self.out_activation_ = "exp" if self.loss == "poisson" else "identity"
             self.n_outputs_ = values.shape[1]

@@ -33,7 +33,8 @@ INLINE void activate_vector(const fdl_activation *job, size_t i, size_t column, 
     store(values, job->dropout ? drop(job, h, i) : h, count);
 }
 
-/* A load would wait for the masked store that ends a short row, so these are taken as one run. */
+/* Rows narrower than this are processed as one long run. Row by row, each row's first load would
+ * stall behind the masked store that ended the row before. */
 enum { NARROW = 64 };
 
 INLINE void activate_narrow(fdl_activation job, size_t i, size_t end) {
@@ -66,7 +67,7 @@ static void activate(const fdl_activation *shared, size_t first_row, size_t end_
 }
 
 /* Gradients this small change no weight, but their products are subnormal, which slows a BLAS. */
-INLINE vec flush_faint(vec gradient) {
+INLINE vec flush_tiny(vec gradient) {
     return zero_where(magnitude(gradient) < (real)power_of_2(-REAL_MAX_EXP * 3 / 4), gradient);
 }
 
@@ -82,7 +83,7 @@ INLINE vec backward_vector(const fdl_activation *job, size_t i, size_t count) {
     else if (job->kind == FDL_TANH)
         dz *= (1 - h) * (1 + h);
     else if (job->kind == FDL_SIGMOID)
-        dz = flush_faint(dz * h * (1 - h));
+        dz = flush_tiny(dz * h * (1 - h));
     store(gradient, dz, count);
     return dz;
 }
@@ -111,7 +112,7 @@ static void backward(const fdl_activation *shared, size_t first_column, size_t e
 
 /* What the first pass over a row of softmax leaves for the second. */
 typedef struct {
-    vec last; /* Kept from memory: the next row's load would wait for a masked store so near. */
+    vec last; /* The row's last vector. Storing it now would stall the next row's first load. */
     double total, margin; /* The sum of e^(z - peak), and peak - z[label]. */
 } softmax_row;
 
@@ -141,32 +142,42 @@ INLINE void finish_row(real *z, size_t width, const softmax_row *row, const int6
         if (label) {
             size_t lane = (size_t)*label - i;
             mask is_label = lane < LANES ? first_lanes(lane + 1) ^ first_lanes(lane) : (mask){0};
-            p = flush_faint(where(is_label, p - 1, p) * scale);
+            p = flush_tiny(where(is_label, p - 1, p) * scale);
         }
         store(z + i, p, smaller(width - i, LANES));
     }
 }
 
-INLINE double elementwise_row(fdl_loss_kind kind, real *z, const real *y, size_t width,
-                              real scale) {
+/* The losses that treat each output on its own: binary cross-entropy, Poisson and squared error. */
+INLINE double elementwise_row(const fdl_loss *job, real *z, const real *y, real scale) {
+    const fdl_loss_kind kind = job->kind;
     double total = 0;
-    for (size_t i = 0; i < width; i += LANES) {
-        size_t count = smaller(width - i, LANES);
-        vec output = load(z + i, count), target = load(y + i, count);
+    for (size_t i = 0; i < job->width; i += LANES) {
+        size_t count = smaller(job->width - i, LANES);
+        vec output = load(z + i, count), target = load(y + i, count), gain = splat(1);
+        if (job->gains) {
+            gain = where(first_lanes(count), load((const real *)job->gains + i, count), gain);
+            output *= gain;
+        }
         vec mean = kind == FDL_BINARY    ? sigmoid(output)
                    : kind == FDL_POISSON ? exponential(output)
                                          : output;
         vec tail = kind == FDL_BINARY ? exponential(-magnitude(output)) : output;
         for (size_t lane = 0; lane < count; lane++) {
-            double out = z[i + lane], wanted = y[i + lane];
-            if (kind == FDL_BINARY)
-                total += log1p(tail[lane]) + (out > 0 ? out : 0) - wanted * out;
-            else if (kind == FDL_POISSON)
-                total += mean[lane] - wanted + (wanted > 0 ? wanted * (log(wanted) - out) : 0);
-            else
-                total += (out - wanted) * (out - wanted) / 2;
+            double out = output[lane], wanted = target[lane], loss;
+            if (kind == FDL_BINARY) {
+                loss = log1p(tail[lane]) + (out > 0 ? out : 0) - wanted * out;
+            } else if (kind == FDL_POISSON) {
+                /* With a small gain these terms nearly cancel, so the mean needs all its digits. */
+                loss = job->gains ? exp(out) : mean[lane];
+                loss = loss - wanted + (wanted > 0 ? wanted * (log(wanted) - out) : 0);
+            } else {
+                loss = (out - wanted) * (out - wanted) / 2;
+            }
+            total += job->units ? job->units[i + lane] * loss : loss;
         }
-        store(z + i, flush_faint((mean - target) * scale), count);
+        vec gradient = (mean - target) * scale;
+        store(z + i, flush_tiny(job->gains ? gradient / gain : gradient), count);
     }
     return total;
 }
@@ -175,7 +186,8 @@ INLINE double row_scale(const fdl_loss *job, size_t row) {
     return job->weights ? job->scale * ((const real *)job->weights)[row] : job->scale;
 }
 
-/* A narrow row is one long chain of dependent steps. A pass over a band lets rows overlap. */
+/* Each step of one row's softmax waits for the step before it. Doing each step for a band of rows
+ * gives the CPU independent work to overlap. */
 enum { BAND = 16 };
 
 INLINE double softmax_band(const fdl_loss *job, size_t first_row, size_t rows) {
@@ -205,7 +217,7 @@ static double loss(const fdl_loss *shared, size_t first_row, size_t end_row) {
         real *z = (real *)job.outputs + row * job.width;
         const real *y = (const real *)job.targets + row * job.width;
         double scale = row_scale(&job, row);
-        total += scale * elementwise_row(job.kind, z, y, job.width, scale);
+        total += scale * elementwise_row(&job, z, y, scale);
     }
     return total;
 }

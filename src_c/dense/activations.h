@@ -15,13 +15,14 @@ typedef struct {
     fdl_activation_kind kind;
     char *values;   /* z, which becomes h. */
     char *gradient; /* dh, which becomes dz. */
-    char *bias;     /* Read going forward; its gradient is written going backward. May be NULL. */
+    char *bias;     /* The bias in forward, and its gradient in backward. May be NULL. */
     size_t rows, width;
     double dropout;
     uint64_t key;
 } fdl_activation;
 
-/* The outputs become the gradient of the sum of weight * scale * loss over the rows. */
+/* A loss call returns the sum of weight * scale * loss over its rows, and overwrites the outputs
+ * with the gradient of that sum. */
 typedef struct {
     fdl_loss_kind kind;
     char *outputs;
@@ -30,6 +31,11 @@ typedef struct {
     const char *weights; /* Per row; may be NULL. */
     size_t width;
     double scale;
+    /* For standardized targets, one value per column; otherwise NULL. fastdl/dense/loss.py derives
+     * them. The Poisson mean is exp(gain * output), and its gradient is that of loss / gain^2.
+     * Each column's loss is reported times its unit, which the gradient does not include. */
+    const char *gains;
+    const double *units;
 } fdl_loss;
 
 typedef struct {

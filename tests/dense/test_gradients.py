@@ -5,11 +5,12 @@ import pytest
 from scipy import sparse
 
 import fastdl
-from fastdl.dense.blas import Cuts
-from fastdl.dense.network import ACTIVATIONS, LOSSES, Network, fresh_normalization
-from fastdl.mlp import prediction
-from fastdl.mlp.descent import Descent
-from fastdl.mlp.inputs import Examples
+from fastdl.dense.blas import Split
+from fastdl.dense.gradients import Gradients
+from fastdl.dense.inference import predict_values
+from fastdl.dense.inputs import Examples, Moments
+from fastdl.dense.loss import LOSSES, Loss
+from fastdl.dense.network import ACTIVATIONS, Network, new_batchnorm_arrays
 from tests.checks import peak_allocation
 
 placements = pytest.mark.parametrize("batchnorm", [None, "before", "after"])
@@ -18,7 +19,7 @@ activations = pytest.mark.parametrize("activation", ACTIVATIONS)
 
 def random_network(rng, widths, activation, batchnorm, loss="cross_entropy"):
     weights = [rng.normal(0, n**-0.5, (n, m)) for n, m in itertools.pairwise(widths)]
-    normalization, statistics = fresh_normalization(weights, batchnorm)
+    normalization, statistics = new_batchnorm_arrays(weights, batchnorm)
     params = {
         "weights": weights,
         "biases": [rng.normal(size=n) for n in widths[1:]],
@@ -27,7 +28,7 @@ def random_network(rng, widths, activation, batchnorm, loss="cross_entropy"):
     for group in (normalization | statistics).values():
         for array in group:
             array[...] = rng.uniform(0.5, 1.5, array.shape)
-    return Network(params, statistics, activation, batchnorm, loss)
+    return Network(params, statistics, activation, batchnorm, Loss(loss))
 
 
 @activations
@@ -39,17 +40,17 @@ def test_gradients_are_finite_differences(activation, batchnorm, dropout, loss, 
     network = random_network(rng, [3, 4, 3, 2], activation, batchnorm, loss)
     targets = rng.integers(0, 2, 9) if loss == "cross_entropy" else rng.random((9, 2))
     examples = Examples(container(rng.normal(size=(9, 3))), targets, rng.random(9))
-    descent, rows = Descent(network, examples, None, seed=1), np.arange(1, 9)
-    descent.dropout = dropout
-    descent.differentiate(rows, 5, Cuts())
-    grads = {name: [grad.copy() for grad in group] for name, group in descent.grads.items()}
+    gradients, rows = Gradients(network, examples, seed=1), np.arange(1, 9)
+    tape = gradients.tape_for(len(rows), dropout, Split())
+    tape.run(rows, step=5)
+    grads = {name: [grad.copy() for grad in group] for name, group in gradients.grads.items()}
     for name, group in network.params.items():
         for array, grad in zip(group, grads[name], strict=True):
             for index in np.ndindex(array.shape):
                 losses = []
                 for nudge in (1e-6, -2e-6):
                     array[index] += nudge
-                    losses.append(descent.differentiate(rows, 5, Cuts())[0])
+                    losses.append(tape.run(rows, step=5)[0])
                 array[index] += 1e-6
                 assert grad[index] == pytest.approx((losses[0] - losses[1]) / 2e-6, 1e-5, 1e-7)
 
@@ -61,15 +62,23 @@ def test_folding_keeps_the_function(activation, batchnorm, rng):
         random_network(rng, [5, 6, 7, 3], activation, batchnorm),
         rng.normal(size=(1500, 5)),
     )
-    few_at_a_time = [prediction.means(network, piece, None) for piece in np.split(X, 15)]
-    np.testing.assert_allclose(prediction.means(network, X, None), np.vstack(few_at_a_time), 1e-12)
+    few_at_a_time = [predict_values(network, piece) for piece in np.split(X, 15)]
+    np.testing.assert_allclose(predict_values(network, X), np.vstack(few_at_a_time), 1e-12)
 
 
 @placements
 def test_a_step_allocates_no_array(batchnorm, rng):
     network = random_network(rng, [700, 700, 700, 700], "tanh", batchnorm)
-    X, scaling = rng.integers(0, 255, (800, 700), np.uint8), (np.zeros(700), np.ones(700))
-    descent = Descent(network, Examples(X, np.zeros(800, int), np.ones(800)), scaling, seed=1)
-    descent.dropout, optimizer, rows = 0.1, fastdl.Adam(network.params), np.arange(700)
-    descent.step(optimizer, rows, 0.1, Cuts())
-    assert peak_allocation(lambda: descent.step(optimizer, rows, 0.1, Cuts())) < 700 * 8
+    network = network._replace(input_moments=Moments(np.zeros(700), np.ones(700)))
+    X, rows = rng.integers(0, 255, (800, 700), np.uint8), np.arange(700)
+    gradients = Gradients(network, Examples(X, np.zeros(800, int), np.ones(800)), seed=1)
+    optimizer = fastdl.Adam(network.params)
+
+    def step():
+        tape = gradients.tape_for(len(rows), 0.1, Split())
+        tape.run(rows, step=0)
+        optimizer.step(gradients.grads)
+        tape.update_running_statistics(0.9)
+
+    step()
+    assert peak_allocation(step) < 700 * 8

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 from fastdl.data._permute import first_state
 from fastdl.dense import _activations as dense
 from fastdl.dense._product import multiply
-from fastdl.dense.network import ACTIVATIONS, LOSSES
+from fastdl.dense.loss import LOSSES
+from fastdl.dense.network import ACTIVATIONS
 from fastdl.reference import dense as reference
 from tests import awkward
 
@@ -65,6 +66,19 @@ def test_losses(kind, weighted, isa, dtype, rng):
         gradient = guarded(z)
         loss = dense.loss_and_gradient(gradient, *arguments)
         assert loss == pytest.approx(reference.loss_and_gradient(z, *arguments), rel=unit, abs=unit)
+        assert_allclose(gradient, z, rtol=unit, atol=unit / rows)
+
+
+@pytest.mark.parametrize("kind", ["squared_error", "poisson"])
+def test_losses_of_standardized_targets(kind, isa, dtype, rng):
+    unit = 8 * float(np.finfo(dtype).eps)
+    for rows, width in SHAPES:
+        z, targets = awkward.normal(rng, (rows, width), dtype), rng.random((rows, width), dtype)
+        gains = guarded(rng.uniform(0.5, 1, width).astype(dtype)) if kind == "poisson" else None
+        arguments = targets, None, kind, 1 / rows, gains, guarded(rng.uniform(1, 1000, width))
+        gradient = guarded(z)
+        loss = dense.loss_and_gradient(gradient, *arguments)
+        assert loss == pytest.approx(reference.loss_and_gradient(z, *arguments), rel=unit)
         assert_allclose(gradient, z, rtol=unit, atol=unit / rows)
 
 

@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import joblib
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn import neural_network
 from sklearn.base import clone
+from sklearn.exceptions import InconsistentVersionWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -196,3 +198,83 @@ def test_a_memory_mapped_copy_resumes_bit_for_bit(tmp_path, rng):
     first, second = (each.partial_fit(rows, labels).coefs_ for each in pair)
     assert all(map(np.array_equal, first, second))
     assert second[0].flags.f_contiguous
+
+
+def test_a_warm_start_with_early_stopping_learns_new_data(rng):
+    rows = rng.normal(size=(2000, 4))
+    model = ours.MLPClassifier(warm_start=True, early_stopping=True, random_state=0)
+    for column in (0, 1):
+        assert model.fit(rows, rows[:, column] > 0).score(rows, rows[:, column] > 0) > 0.95
+
+
+def test_warm_starts_with_early_stopping_on_the_same_data_follow_scikit_learns():
+    pair = twins("MLPRegressor", warm_start=True, early_stopping=True, max_iter=1)
+    for each in pair * 15:
+        each.fit(X, TARGETS["one target"][1])
+    assert_alike(*pair, X)
+
+
+def test_each_warm_start_draws_new_dropout_masks():
+    frozen = {"solver": "sgd", "learning_rate_init": 1e-30, "max_iter": 1, "random_state": 0}
+    model = ours.MLPRegressor(dropout=0.5, warm_start=True, shuffle=False, **frozen)
+    for _ in range(3):
+        model.fit(X, X[:, 0]).partial_fit(X, X[:, 0])
+    assert len(set(np.round(model.loss_curve_, 9))) == 6
+
+
+def test_a_pickle_from_another_scikit_learn_warns(monkeypatch):
+    model = twins("MLPRegressor")[0].fit(X, X[:, 0])
+    assert not hasattr(pickle.loads(pickle.dumps(model)), "_sklearn_version")
+    with monkeypatch.context() as patch:
+        patch.setattr("sklearn.__version__", "0.1")
+        pickled = pickle.dumps(model)
+    with pytest.warns(InconsistentVersionWarning, match="MLPRegressor from version 0.1"):
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize(("common", "rare"), [(False, True), ("ham", "spam"), (3, 7)])
+def test_a_class_of_one_is_named_by_its_own_label(common, rare):
+    with pytest.raises(ValueError, match="only 1 member") as raised:
+        ours.MLPClassifier(early_stopping=True).fit(X, [common] * 229 + [rare])
+    assert "1.0" not in str(raised.value)
+    assert str(rare) in str(raised.value) or "Classes" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("fraction", "split"), [(0.02, "validation"), (0.98, "training")])
+def test_a_split_without_weight_is_named(fraction, split):
+    model = ours.MLPRegressor(early_stopping=True, validation_fraction=fraction, random_state=0)
+    with pytest.raises(ValueError, match=f"{split} split"):
+        model.fit(X, X[:, 0], sample_weight=np.arange(230) == 5)
+    assert not hasattr(model, "coefs_")
+
+
+def test_columns_with_integer_labels_cannot_be_swapped():
+    frame = pd.DataFrame(X)
+    model = twins("MLPRegressor")[0].fit(frame, X[:, 0])
+    for call in (model.predict, lambda frame: model.partial_fit(frame, X[:, 0])):
+        with pytest.raises(ValueError, match="column 5 where the first fit had 0"):
+            call(frame.iloc[:, ::-1])
+
+
+@pytest.mark.parametrize("bad", [np.nan, "Paris"])
+def test_a_bad_column_is_named(bad):
+    good = pd.DataFrame({"area": X[:, 0], "city": 1.0})
+    model = twins("MLPRegressor")[0].fit(good, X[:, 0])
+    for call in (model.predict, lambda frame: model.fit(frame, X[:, 0])):
+        with pytest.raises(ValueError, match="column 'city'"):
+            call(good.assign(city=bad))
+
+
+def test_another_thread_copies_whole_steps_while_the_fit_goes_on():
+    def weights_after(epochs):
+        return ours.MLPRegressor(max_iter=epochs, **settings).fit(X, X[:, 0]).coefs_
+
+    settings = {"batch_size": 230, "random_state": 0, "n_iter_no_change": 1000}
+    model, copies = ours.MLPRegressor(max_iter=1000, **settings), []
+    with ThreadPoolExecutor(1) as other_thread:
+        fitting = other_thread.submit(model.fit, X, X[:, 0])
+        while not fitting.done():
+            copies.append(pickle.loads(pickle.dumps(model)))
+    assert_same_bits(fitting.result().coefs_, weights_after(1000))
+    for each in [each for each in copies if getattr(each, "n_iter_", 0)][:3]:
+        assert_same_bits(each.coefs_, weights_after(each.n_iter_))

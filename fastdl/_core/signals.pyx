@@ -1,0 +1,34 @@
+"""Reads and replaces Python's signal handlers, without disturbing those that C code installed."""
+
+# The `signal` module wraps this one to return enums, which makes a scan ten times slower.
+import _signal
+
+
+cdef extern from "platform/signals.h":
+    ctypedef struct fdl_signal_action:
+        pass
+    void fdl_get_signal_action(int number, fdl_signal_action* action)
+    void fdl_set_signal_action(int number, const fdl_signal_action* action)
+
+
+def python_handlers():
+    """The handlers that are Python functions, by signal number."""
+    getsignal, handlers = _signal.getsignal, {}
+    for number in range(1, _signal.NSIG):
+        handler = getsignal(number)
+        if callable(handler):
+            handlers[number] = handler
+    return handlers
+
+
+def replace_python_handler(int number, handler):
+    """Changes the function that Python calls for a signal that already has a Python handler.
+
+    `signal.signal` alone would also remove a handler that a C library has put in front of Python's.
+    """
+    cdef fdl_signal_action action
+    fdl_get_signal_action(number, &action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        fdl_set_signal_action(number, &action)
