@@ -7,8 +7,9 @@ CYTHON_FILES := $(wildcard fastdl/*/*.pyx fastdl/*/*.pxd)
 C_FILES := $(wildcard src_c/*.[ch] src_c/*/*.[ch] bench/*.c bench/*/*.c tests/*/*.c)
 SOURCES := setup.py $(CYTHON_FILES) $(filter src_c/%,$(C_FILES))
 
-.PHONY: demo build lint format clean bench bench-peers bench-breadth bench-docs examples
-.PHONY: test test-peers test-pool test-sanitizers test-install test-versions test-emulated
+.PHONY: demo build lint format clean examples
+.PHONY: bench bench-peers bench-breadth bench-compare bench-docs
+.PHONY: test test-bench test-peers test-pool test-sanitizers test-install test-versions test-emulated
 .SECONDARY:
 
 demo: build $(VENV)/has-demo
@@ -21,6 +22,9 @@ test: build $(VENV)/has-test
 
 test-peers: build $(VENV)/has-frameworks
 	$(BIN)/python -m pytest -q tests/peers tests/torch tests/test_docs.py tests/storage/test_format_1.py
+
+test-bench: build $(VENV)/has-bench $(VENV)/has-test
+	$(BIN)/python -m pytest -q tests/bench
 
 # The thread pool under ThreadSanitizer.
 test-pool:
@@ -53,18 +57,30 @@ format: $(VENV)/has-lint
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(C_FILES)
 
-# ROWS is a regular expression that chooses rows: `make bench-peers ROWS=Adam`.
+# ROWS is a regular expression that chooses rows, and ARGS goes to the harness:
+# `make bench ROWS=Adam ARGS=--benchmark-autosave`. See docs/benchmarks.md.
+# `$(value ROWS)` keeps make from expanding a `$` in the expression.
+CHOSEN_ROWS = $(value ROWS)
 bench: build $(VENV)/has-bench
-	$(BIN)/python -m bench '$(or $(ROWS),^(optim|batchnorm|shuffle) .* core$$)'
+	$(BIN)/python -m bench.harness.environment -m pytest -q bench/test_kernels.py \
+		--rows '$(or $(CHOSEN_ROWS),main$$)' --benchmark-min-rounds=3 --benchmark-max-time=0.2 \
+		--benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
 
 bench-peers: build $(VENV)/has-peers
-	$(BIN)/python -m bench --peers '$(or $(ROWS),(core|broad)$$)'
+	$(BIN)/python -m bench '$(or $(CHOSEN_ROWS),(main|extra)$$)' $(ARGS)
 
 bench-breadth: build $(VENV)/has-peers
-	$(BIN)/python -m bench --peers --name breadth '$(ROWS).*drawn$$'
+	$(BIN)/python -m bench '($(CHOSEN_ROWS)).*random$$' $(ARGS)
 
-bench-docs: bench-breadth
-	$(BIN)/python -m bench --peers --name docs '(core|broad)$$'
+bench-compare: build $(VENV)/has-peers
+	$(BIN)/python -m bench --baseline '$(or $(BASELINE),$(error Set BASELINE to a built checkout))' \
+		'$(CHOSEN_ROWS)' $(ARGS)
+
+# With ROWS, only those rows are timed again. The last command reports any failure of the others.
+bench-docs: build $(VENV)/has-peers
+	$(if $(CHOSEN_ROWS),,rm -f bench/results/docs.json bench/results/probes.json)
+	-$(BIN)/python -m bench --results bench/results/docs.json '$(CHOSEN_ROWS)'
+	-$(if $(CHOSEN_ROWS),,$(BIN)/python -m bench.probes)
 	$(BIN)/python -m bench.docs
 
 # Reproduces the figures of docs/examples.md.

@@ -1,1 +1,1 @@
-"""Times fastdl beside its peers. `python -m bench --help` lists the options."""
+"""fastdl's benchmarks: one folder per topic, and the shared harness. See docs/benchmarks.md."""

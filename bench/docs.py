@@ -1,73 +1,64 @@
-"""Writes the results of `make bench-docs` into the docs: the tables, and the chart."""
+"""Writes the saved results into the generated blocks of the docs, and draws the chart."""
 
-import json
 import re
-import subprocess
 import sys
-from pathlib import Path
 
-from matplotlib.figure import Figure
-
-from bench import report
+from bench.data.probes import time_per_row
+from bench.harness import chart, report, results
+from bench.harness.process import CHECKOUT
+from bench.harness.results import Result
 from bench.probes import PROBES
 from bench.workloads import WORKLOADS
 
-ROOT = Path(__file__).parent.parent
+GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def draw_chart(times: report.Times) -> None:
-    groups = report.core_rows(times)
-    figure = Figure((9, 0.3 * len(groups) + 1), layout="constrained")
-    axes = figure.subplots()
-    for place, rows in enumerate(groups.values()):
-        mean = report.mean_speedup(rows) or 1
-        axes.barh(place, mean - 1, 0.6, left=1, color="#9ec5e8")
-        axes.plot([report.speedup(row) for row in rows], [place] * len(rows), ".", color="#1f4e79")
-    labels = [f"{name}: {report.mean_speedup(rows):.1f}x" for name, rows in groups.items()]
-    axes.set_yticks(range(len(groups)), labels)
-    axes.set(
-        xscale="log", xlabel="times the fastest peer's speed: each row, and their geometric mean"
-    )
-    axes.set_xticks(ticks := [1, 2, 3, 5, 10, 20], [f"{tick}x" for tick in ticks])
-    axes.tick_params(which="minor", labelbottom=False)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(ROOT / "docs" / "images" / "speedups.png", dpi=90)
+def tables(found: list[Result]) -> dict[str, str]:
+    """The Markdown for each generated block that comes from timed rows."""
+    chosen = [result for result in found if result.workload.kind != "random"]
+    random = [result for result in found if result.workload.kind == "random"]
+    failures = "".join(f"\n\n**{failure}**" for failure in report.failures(found))
+    return {
+        "setting": report.setting(found) + failures,
+        "headline": report.headline(found),
+        "summary": report.summary(found),
+        "losses": report.losses(chosen),
+        "operations": report.operations(chosen),
+        "breadth": report.worst(random, 15),
+        "time_per_row": time_per_row(found),
+    }
 
 
-def time_per_row(times: report.Times) -> str:
-    rows = []
-    for key, workload in WORKLOADS.items():
-        if re.search(r"Shuffling: epoch of [\d,]+x(784, batch 128|16, batch 256)$", key):
-            rows.append(
-                [workload.name, f"{times[key]['fastdl'] / workload.spec['shape'][0] * 1e9:.1f}"]
-            )
-    return report.table(["at the usual size and at ten times it", "ns a row"], rows)
+def fill(page: str, blocks: dict[str, str]) -> str:
+    """Replaces the page's generated blocks. Those that are not in `blocks` stay as they are."""
+
+    def replacement(match: re.Match[str]) -> str:
+        start, name, end = match.groups()
+        return f"{start}\n{blocks[name]}\n\n{end}" if name in blocks else match[0]
+
+    return GENERATED.sub(replacement, page)
 
 
 def main() -> None:
-    results, breadth = (
-        json.loads((report.RESULTS / f"{n}.json").read_text()) for n in ("docs", "breadth")
-    )
-    times = results["times"]
-    draw_chart(times)
-    blocks = {
-        "setting": results["setting"],
-        "summary": report.summary(times),
-        "operations": report.operations(times),
-        "time_per_row": time_per_row(times),
-        "breadth": report.worst(breadth["times"], 15),
-    }
-    for name in PROBES:
-        command = [sys.executable, "-m", "bench.probes", name]
-        blocks[name] = subprocess.check_output(command, cwd=ROOT, text=True).strip()
-    marked = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        filled = marked.sub(
-            lambda found: f"{found[1]}\n{blocks[found[2]]}\n\n{found[3]}", page.read_text()
+    found = results.load(results.DOCS_ROWS)
+    if len(found) < len(WORKLOADS):
+        saved = {result.workload.id for result in found}
+        topics = {each.topic: None for each in WORKLOADS.values() if each.id not in saved}
+        sys.exit(
+            f"Nothing was written, because {len(WORKLOADS) - len(found)} rows have no result. "
+            f"`make bench-docs ROWS='^({'|'.join(topics)}) '` times their topics."
         )
-        page.write_text(filled)
+    saved_probes = results.read_entries(results.DOCS_PROBES)
+    probes = {name: text for name, text in saved_probes.items() if text}
+    blocks = tables(found) | probes
+    for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md")]:
+        page.write_text(fill(page.read_text(), blocks))
+    chart.draw(found, CHECKOUT / "docs" / "images" / "speedups.png")
+
+    problems = report.failures(found)
+    problems += [f"The probe {name} has no result." for name in PROBES if name not in probes]
+    if problems:
+        sys.exit("\n".join(["The docs were written, but are incomplete.", *problems]))
 
 
 if __name__ == "__main__":

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 import fastdl
-from bench.common import Calls, Contender, aligned_words, bare_calls, jax_module, noise
-from bench.workloads import Workload
+from bench.harness.bare import aligned_words, bare_calls
+from bench.harness.contender import Calls, Contender, import_jax, noise, torch_compile
+from bench.harness.workload import Workload
 
 EPS = 1e-5
 
 
 def inputs(workload: Workload) -> tuple[Any, Any, Any, int]:
-    """x and dy in memory order, gamma, beta, mean and var as rows, and the feature axis."""
+    """Returns x, dy, a matrix whose rows are gamma, beta, mean and var, and the feature axis."""
     shape, axis = workload.spec["shape"], workload.spec.get("axis", 1)
     if workload.spec.get("channels_last"):
         shape, axis = (shape[0], *shape[2:], shape[1]), len(shape) - 1
@@ -22,17 +23,18 @@ def inputs(workload: Workload) -> tuple[Any, Any, Any, int]:
 
 
 def choose(workload: Workload, **calls: Any) -> Any:
+    """The keyword argument for the workload's pass: forward, backward or inference."""
     return calls[workload.operation.split()[-1]]
 
 
-def ours(workload: Workload) -> Calls:
+def ours(workload: Workload, module: Any = fastdl) -> Calls:
     x, dy, (gamma, beta, mean, var), axis = inputs(workload)
-    _, saved = fastdl.batchnorm_forward(x, gamma, beta, axis=axis)
+    _, saved = module.batchnorm_forward(x, gamma, beta, axis=axis)
     yield choose(
         workload,
-        forward=lambda: fastdl.batchnorm_forward(x, gamma, beta, axis=axis),
-        backward=lambda: fastdl.batchnorm_backward(dy, saved),
-        inference=lambda: fastdl.batchnorm_inference(x, gamma, beta, mean, var, axis=axis),
+        forward=lambda: module.batchnorm_forward(x, gamma, beta, axis=axis),
+        backward=lambda: module.batchnorm_backward(dy, saved),
+        inference=lambda: module.batchnorm_inference(x, gamma, beta, mean, var, axis=axis),
     )
 
 
@@ -74,8 +76,10 @@ def plain_numpy(workload: Workload) -> Calls:
 
 
 def jitted(workload: Workload) -> Calls:
-    jax, (formula, arguments) = jax_module(), array_formulas(workload)
-    compiled, held = jax.jit(formula), [jax.numpy.array(argument) for argument in arguments]
+    jax = import_jax()
+    formula, arguments = array_formulas(workload)
+    compiled = jax.jit(formula)
+    held = [jax.numpy.array(argument) for argument in arguments]
     yield lambda: compiled(*held)[0].block_until_ready()
 
 
@@ -95,16 +99,23 @@ def pytorch(workload: Workload) -> Calls:
     )
 
 
+def compiled_pytorch(workload: Workload) -> Calls:
+    return map(torch_compile, pytorch(workload))
+
+
 def bare(workload: Workload) -> Calls:
     x, dy, *_ = inputs(workload)
     second, sums = choose(workload, forward=(0, 1), backward=(dy, 1), inference=(0, 0))
-    yield from bare_calls("normalize", x, second, aligned_words(x.nbytes // 4), x.nbytes // 4, sums)
+    words = x.nbytes // 4
+    yield from bare_calls("normalize", x, second, aligned_words(words), words, sums)
 
 
 CONTENDERS: dict[str, Contender] = {
     "fastdl": ours,
+    "reference": functools.partial(ours, module=fastdl.reference),
     "NumPy": plain_numpy,
     "PyTorch": pytorch,
+    "torch.compile": compiled_pytorch,
     "JAX": jitted,
     "bare loop": bare,
 }

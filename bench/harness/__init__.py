@@ -1,0 +1,1 @@
+"""What all topics share: timing, processes, saved results and tables."""

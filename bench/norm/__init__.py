@@ -1,0 +1,1 @@
+"""BatchNorm, and the layers and functions built on it."""

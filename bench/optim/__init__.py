@@ -1,0 +1,1 @@
+"""Optimizers, moving averages and schedules."""

@@ -1,0 +1,1 @@
+"""The estimators inside a scikit-learn pipeline."""

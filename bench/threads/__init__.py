@@ -1,0 +1,1 @@
+"""How the kernels share the cores with other work."""

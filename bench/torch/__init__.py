@@ -1,0 +1,1 @@
+"""`fastdl.torch` beside the PyTorch classes that it replaces."""
