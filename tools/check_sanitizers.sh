@@ -8,6 +8,8 @@ check() {
     local flags="-fsanitize=$1 -fno-sanitize-recover=all" runtime=$2
     shift 2
     CC=gcc CFLAGS=$flags LDFLAGS=$flags "$python" setup.py -q build_ext --inplace --force
+    # A sanitizer takes over fatal signals, which the tests of signals expect to see.
+    set -- --ignore tests/threads/test_signals.py "$@"
     # Python is not built with the sanitizer, so its runtime and C++'s must be loaded first.
     LD_PRELOAD="$(gcc -print-file-name="$runtime") $(gcc -print-file-name=libstdc++.so)" \
         "$python" -m pytest -q --capture=sys -m "not huge and not measures_memory" "$@" | tail -n 20
@@ -20,8 +22,9 @@ for sanitizer in ${@:-address thread}; do
             check address,undefined libasan.so
     else
         # ThreadSanitizer cannot follow the barriers of a BLAS or of OpenMP, or threads that start
-        # after a fork. It also handles fatal signals itself.
+        # after a fork.
         TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
-            check thread libtsan.so -k "not forked and not parallel_grid and not pytorch and not faulthandler"
+            check thread libtsan.so --ignore tests/threads/test_affinity.py \
+            -k "not forked and not parallel_grid and not pytorch"
     fi
 done

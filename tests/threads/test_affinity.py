@@ -10,8 +10,9 @@ pytestmark = needs_two_cpus
 
 @pytest.fixture(params=["gomp", "omp", "iomp5"])
 def start_openmp(request):
-    """A line of code that has an OpenMP runtime start, and pin the main thread if told to."""
-    return f"import ctypes; ctypes.CDLL({find_runtime(request.param)!r}).omp_get_num_places()"
+    """A line of code that runs an empty parallel region, by when OpenMP has pinned its threads."""
+    runtime = f"ctypes.CDLL({find_runtime(request.param)!r})"
+    return f"import ctypes; {runtime}.GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)"
 
 
 def check_that_all_cpus_are_used(first, second, environment):
