@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks which instruction sets fastdl finds on several emulated x86-64 CPUs. Then runs the kernels'
-# tests on one without AVX, on a Hygon and on AArch64. Needs an x86-64 Debian with qemu-user and
+# tests on one without AVX, and on AArch64. Needs an x86-64 Debian with qemu-user and
 # gcc-aarch64-linux-gnu, and changes nothing outside its scratch folder.
 source "$(dirname "$0")/common.sh"
 unset OPENBLAS_CORETYPE # A kernel chosen for the host would not run on the guest.
@@ -19,9 +19,11 @@ expect_isas Haswell,-xsave "sse2" # It has AVX2, but the system does not save th
 expect_isas Haswell,-fma "sse2"
 expect_isas Dhyana "sse2 avx2" # Made by Hygon, a vendor that GCC's own detection does not know.
 
-for cpu in Nehalem Dhyana; do
-    qemu-x86_64 -cpu "$cpu,check=off" "$python" -m pytest -q "${kernel_tests[@]}" | tail -n 20
-done
+qemu-x86_64 -cpu Nehalem "$python" -m pytest -q "${kernel_tests[@]}" | tail -n 20
+
+# The Hygon runs only loops that have no masked loads. Unlike a real CPU, QEMU 7.2 reads the lanes
+# that an AVX load masks off, and so crashes on an array that ends at the end of a page.
+qemu-x86_64 -cpu Dhyana,check=off "$python" -m pytest -q tests/init -k same_bits | tail -n 20
 
 # Unpack Debian's AArch64 Python into a folder, and cross-compile for it.
 copy_checkout
