@@ -46,7 +46,7 @@ def draw(results: list[Result], path: Path) -> None:
             _draw_bar(below, place + shift, 0.26, report.mean_speedup(rows), SIZE_COLORS[size])
     _label(below, "Kernels, in geometric mean", list(kernels))
     legend = [Patch(color=color, label=size) for size, color in SIZE_COLORS.items()]
-    below.legend(handles=legend, loc="lower right", frameon=False)
+    figure.legend(handles=legend, loc="outside lower right", ncols=len(legend), frameon=False)
 
     below.set(xscale="log", xlabel="speedup of fastdl at its defaults over the fastest peer")
     below.margins(x=0.08)

@@ -57,7 +57,8 @@ def _part_of(value: object) -> str | None:
     """The part that a compiled function of fastdl belongs to, or None for anything else."""
     if not inspect.isroutine(value):
         return None
-    module = getattr(value, "__module__", None) or ""
+    # `__module__` would give the public path, for a function that has one.
+    module = getattr(value, "__globals__", {}).get("__name__", "")
     loader = getattr(sys.modules.get(module), "__loader__", None)
     if not isinstance(loader, importlib.machinery.ExtensionFileLoader):
         return None
