@@ -327,7 +327,7 @@ static bool try_to_take_pool(void) {
 void fdl_run_on_pool(const fdl_job *job) {
     int threads = fdl_useful_threads(job, fdl_get_threads());
     if (threads < 2 || job->chunks > UINT32_MAX || !try_to_take_pool()) {
-        fdl_run_chunks(job, 0, job->chunks);
+        fdl_run_chunks(*job, 0, job->chunks);
         return;
     }
     int64_t start = fdl_os_now_ns();
@@ -335,7 +335,7 @@ void fdl_run_on_pool(const fdl_job *job) {
     if (start >= pool.backoff_end && (job->traffic >= MIN_BYTES_TO_WAKE || in_a_burst))
         run_with_workers(job, threads, start);
     else
-        fdl_run_chunks(job, 0, job->chunks);
+        fdl_run_chunks(*job, 0, job->chunks);
     pool.last_job_end = fdl_os_now_ns();
     atomic_store_explicit(&pool.in_use, false, memory_order_release);
 }

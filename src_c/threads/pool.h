@@ -24,10 +24,11 @@ typedef struct {
     bool backwards;
 } fdl_job;
 
-/* Runs the chunks from `first` to `end` - 1 on this thread. */
-static inline void fdl_run_chunks(const fdl_job *job, size_t first, size_t end) {
+/* Runs the chunks from `first` to `end` - 1 on this thread. The job is passed by value so that it
+ * stays in registers. */
+static inline void fdl_run_chunks(fdl_job job, size_t first, size_t end) {
     for (size_t i = first; i < end; i++)
-        job->task(job->context, job->backwards ? first + end - 1 - i : i);
+        job.task(job.context, job.backwards ? first + end - 1 - i : i);
 }
 
 /* Runs a job, with the workers' help if that pays, and returns when it is done. Any thread may call

@@ -85,7 +85,7 @@ static void run_share(void *data) {
     uint64_t own_float_mode = cpu_float_mode();
     borrowed.threads = 1; /* A job that a task starts runs on that task's thread. */
     cpu_set_float_mode(shared->float_mode);
-    fdl_run_chunks(&shared->job, chunks * index / threads, chunks * (index + 1) / threads);
+    fdl_run_chunks(shared->job, chunks * index / threads, chunks * (index + 1) / threads);
     cpu_set_float_mode(own_float_mode);
     borrowed.threads = own_threads;
 }
@@ -94,7 +94,7 @@ void fdl_run(const fdl_job *job) {
     if (!borrowed.threads) {
         fdl_run_on_pool(job);
     } else if (fdl_useful_threads(job, borrowed.threads) < 2) {
-        fdl_run_chunks(job, 0, job->chunks);
+        fdl_run_chunks(*job, 0, job->chunks);
     } else {
         /* Always use the whole team: OpenMP would end the threads left out, and restart them. */
         team_job shared = {borrowed.openmp, *job, cpu_float_mode()};
