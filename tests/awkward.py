@@ -35,6 +35,12 @@ def _unaligned(values):
     return _filled(np.ndarray(values.shape, values.dtype, bytearray(values.nbytes + 1), 1), values)
 
 
+def _unaligned_field(values):
+    """A field of packed records, whose strides are no multiple of its item size."""
+    records = np.zeros(values.shape, [("padding", np.uint8), ("value", values.dtype)])
+    return _filled(records["value"], values)
+
+
 def _read_only(values):
     values = values.copy()
     values.flags.writeable = False
@@ -59,13 +65,18 @@ WRITABLE = {
     "cropped": _cropped,
     "guarded": _before_guard_page,
 }
-READABLE = WRITABLE | {
+# Optimizers also update unaligned arrays in place.
+UPDATABLE = WRITABLE | {
     "unaligned": _unaligned,
+    "unaligned_field": _unaligned_field,
+}
+READABLE = UPDATABLE | {
     "byte_swapped": lambda values: values.astype(values.dtype.newbyteorder()),
     "read_only": _read_only,
 }
 
 writable = st.sampled_from(list(WRITABLE)).map(WRITABLE.get)
+updatable = st.sampled_from(list(UPDATABLE)).map(UPDATABLE.get)
 readable = st.sampled_from(list(READABLE)).map(READABLE.get)
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 

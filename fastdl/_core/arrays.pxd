@@ -2,22 +2,21 @@ cimport numpy as cnp
 from numpy cimport ndarray
 
 from fastdl._core.loops cimport FDL_FLOAT32, FDL_FLOAT64
+from fastdl._core.views cimport MAX_DIMS
 
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_View(ndarray, void*, void*)
 
 
-cdef enum:
-    MAX_DIMS = 64
-
 cpdef ndarray any_array(object value, str name)
 cpdef ndarray real_array(object value, str name)
 cpdef ndarray as_floats(object value, str name)
 cdef ndarray writable_array(object value, str name)
+cdef ndarray updatable_floats(object value, str name)
 cdef ndarray writable_floats(object value, str name)
-cpdef int check_shape(ndarray array, str name, ndarray model, str model_name) except -1
-cdef int check_dtype(ndarray array, str name, ndarray model, str model_name) except -1
+cpdef int check_shape(ndarray array, str name, ndarray expected, str expected_name) except -1
+cdef int check_dtype(ndarray array, str name, ndarray expected, str expected_name) except -1
 cdef ndarray check_packed(
     object value, str name, int typenum, Py_ssize_t rows, Py_ssize_t columns, bint written
 )
@@ -28,12 +27,17 @@ cdef void memory_order(ndarray array, int* axes) noexcept
 cdef bint is_dense(ndarray array, const int* axes) noexcept
 
 
-cdef inline bint is_native_float(ndarray array) noexcept:
-    """Whether the loops can read its values where they lie."""
+cdef inline bint has_native_floats(ndarray array) noexcept:
+    """Whether its values are float32 or float64 in native byte order. They may be unaligned."""
     return (
         cnp.PyArray_TYPE(array) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
-        and cnp.PyArray_ISBEHAVED_RO(array)
+        and cnp.PyArray_ISNOTSWAPPED(array)
     )
+
+
+cdef inline bint is_native_float(ndarray array) noexcept:
+    """Whether every loop can read it without a copy: its values are native floats, and aligned."""
+    return has_native_floats(array) and cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_ALIGNED)
 
 
 cdef inline int precision_of(ndarray array) noexcept:

@@ -1,6 +1,7 @@
-"""The rules for arrays that are read and arrays that are written. Every driver applies them."""
+"""The rules for arrays that are read and arrays that are written. All topics apply them."""
 
 from fastdl._core.scalars cimport check_integer
+from fastdl._core.views cimport View, describe_array, overlaps_itself, sort_axes_by_stride
 
 import numpy as np
 
@@ -25,7 +26,8 @@ cpdef ndarray any_array(object value, str name):
     """An array to read, of any dtype."""
     if cnp.PyArray_CheckExact(value):
         return <ndarray>value
-    for item in value if isinstance(value, (list, tuple)) else (value,):
+    items = value if isinstance(value, (list, tuple)) else (value,)
+    for item in items:
         refuse_masked(item, name)
     try:
         return np.asarray(value)
@@ -36,7 +38,10 @@ cpdef ndarray any_array(object value, str name):
 
 
 cdef object numeric_frame(object value):
-    """NumPy would box each value of a DataFrame that has a boolean or a nullable column."""
+    """Converts a DataFrame of numbers to an array, and returns anything else as it is.
+
+    With a boolean or a nullable column, `np.asarray` would make a Python object of each value.
+    """
     if not hasattr(value, "columns") or not hasattr(value, "to_numpy"):
         return value
     dtypes = set(value.dtypes)
@@ -51,7 +56,7 @@ cpdef ndarray real_array(object value, str name):
     """An array to read, of booleans, integers or floats."""
     source = value if cnp.PyArray_Check(value) else numeric_frame(value)
     cdef ndarray array = any_array(source, name)
-    if cnp.PyArray_ISOBJECT(array):
+    if cnp.PyArray_ISOBJECT(array):  # Lets NumPy infer a dtype from the objects.
         array = any_array(array.tolist(), name) if cnp.PyArray_SIZE(array) else array.astype(float)
     if cnp.PyArray_ISFLOAT(array) or cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array):
         return array
@@ -60,48 +65,49 @@ cpdef ndarray real_array(object value, str name):
     raise TypeError(f"{name} must hold real numbers, not {found}")
 
 
-cdef bint overlaps_itself(ndarray array) noexcept:
-    cdef int axes[MAX_DIMS]
-    cdef Py_ssize_t extent = cnp.PyArray_ITEMSIZE(array), stride, length
-    cdef int k
+cdef inline bint has_overlapping_elements(ndarray array) noexcept:
     if cnp.PyArray_ISONESEGMENT(array):
         return False
-    memory_order(array, axes)
-    for k in reversed(range(array.ndim)):
-        length, stride = array.shape[axes[k]], abs(array.strides[axes[k]])
-        if length > 1 and stride < extent:
-            return True
-        extent += (length - 1) * stride
-    return False
+    cdef View view = describe_array(array)
+    return overlaps_itself(&view)
 
 
 cdef ndarray writable_array(object value, str name):
-    """An array to write where it is: never a copy."""
+    """The array itself, never a copy, after checking that it can be written in place."""
     if not cnp.PyArray_Check(value):
         if hasattr(value, "detach"):
-            mend = ".detach().numpy() gives one that shares the tensor's memory"
+            advice = ".detach().numpy() gives one that shares the tensor's memory"
         elif hasattr(value, "__iter__") and not hasattr(value, "__array__"):
-            mend = "hold several arrays in a list, tuple or dict"
+            advice = "hold several arrays in a list, tuple or dict"
         else:
-            mend = "make one with np.array, and use it in place of this from then on"
+            advice = "convert it once with np.array, and use the result from then on"
         raise TypeError(
             f"{name} is written in place, so it must be a NumPy array, not "
-            f"{type(value).__name__}; {mend}"
+            f"{type(value).__name__}; {advice}"
         )
     refuse_masked(value, name)
     if not cnp.PyArray_ISWRITEABLE(<ndarray>value):
-        raise ValueError(f"{name} is read-only; make a writable one with .copy() and keep it")
-    if overlaps_itself(<ndarray>value):
+        raise ValueError(
+            f"{name} is read-only; make a writable copy with .copy(), and use that from then on"
+        )
+    if has_overlapping_elements(<ndarray>value):
         raise ValueError(
             f"{name} has strides that make its elements overlap, as in a broadcast; "
-            "make a whole one with .copy() and keep it"
+            "make a copy with .copy(), and use that from then on"
         )
     return <ndarray>value
 
 
-cdef ndarray writable_floats(object value, str name):
+cdef ndarray updatable_floats(object value, str name):
+    """A parameter or state, which the optimizers' loops update in place. It may be unaligned."""
+    if (  # The usual case, in few instructions.
+        cnp.PyArray_CheckExact(value)
+        and cnp.PyArray_CHKFLAGS(<ndarray>value, cnp.NPY_ARRAY_CARRAY)
+        and has_native_floats(<ndarray>value)
+    ):
+        return <ndarray>value
     cdef ndarray array = writable_array(value, name)
-    if is_native_float(array):
+    if has_native_floats(array):
         return array
     if cnp.PyArray_TYPE(array) not in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64):
         raise TypeError(
@@ -109,24 +115,36 @@ cdef ndarray writable_floats(object value, str name):
             "convert it once with .astype(np.float32) and keep the result"
         )
     raise ValueError(
-        f"{name} is written in place, so it must be aligned and in native byte order; "
+        f"{name} is written in place, so it must be in native byte order; "
         f"convert it once with .astype(np.{array.dtype.name}) and keep the result"
     )
 
 
-cpdef int check_shape(ndarray array, str name, ndarray model, str model_name) except -1:
-    if not cnp.PyArray_SAMESHAPE(array, model):
+cdef ndarray writable_floats(object value, str name):
+    """An array that any loop can write in place, which requires it to be aligned too."""
+    cdef ndarray array = updatable_floats(value, name)
+    if not is_native_float(array):
         raise ValueError(
-            f"{name} has shape {(<object>array).shape}, but {model_name} has shape "
-            f"{(<object>model).shape}; they must be equal"
+            f"{name} is written in place, so it must be aligned; "
+            "make a copy with .copy(), and use that from then on"
+        )
+    return array
+
+
+cpdef int check_shape(ndarray array, str name, ndarray expected, str expected_name) except -1:
+    if not cnp.PyArray_SAMESHAPE(array, expected):
+        raise ValueError(
+            f"{name} has shape {(<object>array).shape}, but {expected_name} has shape "
+            f"{(<object>expected).shape}; they must be equal"
         )
     return 0
 
 
-cdef int check_dtype(ndarray array, str name, ndarray model, str model_name) except -1:
-    if cnp.PyArray_TYPE(array) != cnp.PyArray_TYPE(model):
+cdef int check_dtype(ndarray array, str name, ndarray expected, str expected_name) except -1:
+    if cnp.PyArray_TYPE(array) != cnp.PyArray_TYPE(expected):
         raise TypeError(
-            f"{name} is {array.dtype}, but {model_name} is {model.dtype}; they must be the same"
+            f"{name} is {array.dtype}, but {expected_name} is {expected.dtype}; "
+            "they must be the same"
         )
     return 0
 
@@ -134,7 +152,7 @@ cdef int check_dtype(ndarray array, str name, ndarray model, str model_name) exc
 cdef ndarray check_packed(
     object value, str name, int typenum, Py_ssize_t rows, Py_ssize_t columns, bint written
 ):
-    """One of fastdl's own buffers, in C order. With -1 rows, it is a vector."""
+    """Checks one of fastdl's own buffers: a C-ordered matrix, or a vector if `rows` is -1."""
     cdef ndarray array = <ndarray?>value
     if (
         array is None
@@ -154,6 +172,7 @@ cdef ndarray check_packed(
 
 
 cdef int axis_of(object array, int ndim, object axis, str name) except -1:
+    """Checks an `axis` argument, and returns it counted from 0."""
     cdef Py_ssize_t index = check_integer(axis, "axis", -MAX_DIMS)
     if not -ndim <= index < ndim:
         raise ValueError(f"axis {index} is out of range for {name}, which has shape {array.shape}")
@@ -162,28 +181,14 @@ cdef int axis_of(object array, int ndim, object axis, str name) except -1:
 
 cdef int float_type(ndarray array) noexcept:
     """The narrower of float32 and float64 that holds the array's values."""
-    cdef Py_ssize_t widest = 4 if cnp.PyArray_ISFLOAT(array) else 2
-    return cnp.NPY_FLOAT32 if cnp.PyArray_ITEMSIZE(array) <= widest else cnp.NPY_FLOAT64
+    cdef Py_ssize_t max_itemsize = 4 if cnp.PyArray_ISFLOAT(array) else 2
+    return cnp.NPY_FLOAT32 if cnp.PyArray_ITEMSIZE(array) <= max_itemsize else cnp.NPY_FLOAT64
 
 
 cdef void memory_order(ndarray array, int* axes) noexcept:
-    """Lists the axes from the longest stride to the shortest.
-
-    An axis of length 1, or a broadcast one, says nothing about the order and keeps its place.
-    """
-    cdef int places[MAX_DIMS]
-    cdef int count = 0, axis, k
-    for axis in range(array.ndim):
-        axes[axis] = axis
-        if array.shape[axis] <= 1 or array.strides[axis] == 0:
-            continue
-        k = count
-        places[count] = axis
-        count += 1
-        while k and abs(array.strides[axes[places[k - 1]]]) < abs(array.strides[axis]):
-            axes[places[k]] = axes[places[k - 1]]
-            k -= 1
-        axes[places[k]] = axis
+    """Lists the axes from the longest stride to the shortest."""
+    cdef View view = describe_array(array)
+    sort_axes_by_stride(&view, axes)
 
 
 def axes_in_memory(ndarray array not None):
@@ -204,7 +209,7 @@ cdef bint is_dense(ndarray array, const int* axes) noexcept:
 
 
 cpdef ndarray as_floats(object value, str name):
-    """An array to read that the loops can read: itself, or else a converted copy."""
+    """The array itself if every loop can read it, or else a float32 or float64 copy."""
     cdef ndarray array = real_array(value, name)
     return array if is_native_float(array) else cnp.PyArray_Cast(array, float_type(array))
 

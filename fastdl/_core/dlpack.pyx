@@ -1,27 +1,25 @@
-"""Finds another library's tensors where they lie, through DLPack's table of C functions.
+"""Finds the memory of another library's tensors, through DLPack's table of C functions.
 
-That allocates nothing. Exporting a capsule for each tensor took a third of a small model's step.
+The table allocates nothing. DLPack's other protocol makes a capsule for each tensor, which would
+take a third of a small model's step.
 """
 
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport uint32_t
 
-from fastdl._core.arrays cimport MAX_DIMS
+from fastdl._core.loops cimport FDL_FLOAT32, FDL_FLOAT64, advance
+from fastdl._core.views cimport MAX_DIMS, OTHER_PRECISION, array_over, value_count
 
 cnp.import_array()
-
-
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_New(type, int, cnp.npy_intp*, int, cnp.npy_intp*, void*, int, int, void*)
 
 
 cdef enum:
     DL_CPU = 1
     DL_FLOAT = 2
 
-# The start of DLPack's DLPackExchangeAPI.
-cdef struct Table:
+# The first fields of DLPack's struct of the same name.
+cdef struct DLPackExchangeAPI:
     uint32_t major, minor
     void* previous_version
     void* owning_functions[3]
@@ -29,40 +27,54 @@ cdef struct Table:
 
 
 cdef class Exchange:
-    """Reads the instances of a tensor type, and of no other."""
+    """Describes the instances of one tensor type. It must not be given any other object."""
 
     def __cinit__(self, tensor_type):
         capsule = tensor_type.__dlpack_c_exchange_api__
-        cdef const Table* table = <const Table*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+        cdef const DLPackExchangeAPI* table = <const DLPackExchangeAPI*>PyCapsule_GetPointer(
+            capsule, "dlpack_exchange_api"
+        )
         if table.major != 1 or not table.export:
             raise ImportError(f"fastdl reads DLPack 1, not {table.major}.{table.minor}")
         self.export = table.export
 
-    cdef int read(self, object tensor, Exported* out) except -1:
-        """Describes a tensor of floats that the loops can address, from its first value."""
-        self.export(tensor, out)
-        if not (out.device_type == DL_CPU and out.code == DL_FLOAT and out.bits in (32, 64)):
-            raise TypeError("the kernels take float32 and float64 tensors on the CPU")
-        if not out.data or out.ndim > MAX_DIMS:
-            raise ValueError("the tensor has no memory, or too many dimensions")
-        out.data += out.byte_offset
-        if <size_t>out.data % (out.bits // 8):
-            raise ValueError("the tensor is not aligned")
-        return 0
+    cdef str describe(self, object tensor, View* view):
+        """Fills in `view` and returns None, or else says why it cannot: "is not on the CPU"."""
+        cdef DLTensor exported
+        try:
+            self.export(tensor, &exported)
+        except (BufferError, RuntimeError):  # This is how a library declines to export a tensor.
+            return "cannot be described by DLPack"
+        if exported.device_type != DL_CPU:
+            return "is not on the CPU"
+        if exported.ndim > MAX_DIMS:
+            return f"has more than {MAX_DIMS} dimensions"
+        view.data = advance(exported.data, exported.byte_offset)
+        view.shape = <const Py_ssize_t*>exported.shape
+        view.strides = <const Py_ssize_t*>exported.strides
+        view.ndim = exported.ndim
+        view.itemsize = view.stride_unit = max(exported.bits * exported.lanes // 8, 1)
+        view.precision = OTHER_PRECISION
+        if exported.code == DL_FLOAT and exported.bits == 32:
+            view.precision = FDL_FLOAT32
+        elif exported.code == DL_FLOAT and exported.bits == 64:
+            view.precision = FDL_FLOAT64
+        if not view.data and value_count(view):
+            return "has no memory"
+        return None
 
     cpdef ndarray view(self, object tensor):
-        """An array for use within one call: the tensor's storage can be swapped after it."""
-        cdef Exported found
-        cdef cnp.npy_intp shape[MAX_DIMS]
-        cdef cnp.npy_intp strides[MAX_DIMS]
-        cdef int k
-        self.read(tensor, &found)
-        for k in range(found.ndim):
-            shape[k], strides[k] = found.shape[k], found.strides[k] * (found.bits // 8)
-        cdef int typenum = cnp.NPY_FLOAT32 if found.bits == 32 else cnp.NPY_FLOAT64
-        cdef ndarray array = PyArray_New(
-            ndarray, found.ndim, shape, typenum, strides, found.data, 0,
-            cnp.NPY_ARRAY_WRITEABLE, NULL,
-        )
+        """An array over a float32 or float64 tensor's memory, which may be unaligned.
+
+        Use it only within one call, because the tensor's storage can be swapped afterwards.
+        """
+        cdef View found
+        problem = self.describe(tensor, &found)
+        if problem is not None:
+            raise ValueError(f"the tensor {problem}")
+        if found.precision == OTHER_PRECISION:
+            raise TypeError("the kernels take only float32 and float64 tensors")
+        cdef int typenum = cnp.NPY_FLOAT32 if found.precision == FDL_FLOAT32 else cnp.NPY_FLOAT64
+        cdef ndarray array = array_over(&found, typenum)
         cnp.set_array_base(array, tensor)
         return array

@@ -14,9 +14,12 @@ cdef class Tree:
         cdef Tree child
         if depth > MAX_DEPTH:
             raise ValueError(f"containers nest over {MAX_DEPTH} deep; does one hold itself?")
-        self.path, self.first, self.end = path, first, first
+        self.path = path
+        self.first = first
+        self.end = first
         if isinstance(example, dict):
-            self.container, self.keys = dict, tuple(example)
+            self.container = dict
+            self.keys = tuple(example)
         elif isinstance(example, (list, tuple)):
             self.container = list if isinstance(example, list) else tuple
             self.keys = tuple(range(len(example)))
@@ -31,24 +34,29 @@ cdef class Tree:
         self.children = tuple(children)
 
     def names(self, str root):
-        """What to call each leaf in a message: params['W'][0], say."""
+        """The name of each leaf for messages, such as params['W'][0]."""
         if self.container is None:
             return (root + self.path,)
         return tuple([name for child in self.children for name in child.names(root)])
 
     def flatten(self, value, str root, covers=()):
+        """Lists the leaves of `value`. See `collect` for `covers`."""
         leaves = [None] * self.end
         self.collect(value, leaves, root, covers)
         return leaves
 
     def unflatten(self, leaves):
+        """Puts a list of leaves into new containers."""
         if self.container is None:
             return leaves[self.first]
         values = [child.unflatten(leaves) for child in self.children]
         return dict(zip(self.keys, values)) if self.container is dict else self.container(values)
 
     cdef int collect(self, object value, list leaves, str root, object covers) except -1:
-        """Stores the leaves of `value`. An instance of `covers` stands for all below its place."""
+        """Stores the leaves of `value` in `leaves`. Messages call `value` by the name `root`.
+
+        Where a container is expected, an instance of the types `covers` stands for all its leaves.
+        """
         cdef PyObject* item
         cdef Py_ssize_t k
         if self.container is None:
@@ -79,12 +87,14 @@ cdef class Tree:
         return 0
 
     cdef int refuse_keys(self, dict value, str root) except -1:
-        name, expected = root + self.path, set(self.keys)
+        name = root + self.path
+        expected = set(self.keys)
         missing = [key for key in self.keys if key not in value]
         extra = [key for key in value if key not in expected]
         faults = [f"lacks the keys {missing}"] if missing else []
         faults += [f"has the unexpected keys {extra}"] if extra else []
         message = f"{name} {' and '.join(faults)}"
+        # Backpropagation code often names the gradient of "W" as "dW".
         if missing and {f"d{key}" for key in missing} <= set(extra):
             message += f'; pass {{key: {name}["d" + key] for key in params{self.path}}}'
         raise ValueError(message)

@@ -1,13 +1,14 @@
-"""Moves a model's running average, in one pass over memory."""
+"""Updates the moving average of a model's arrays, in one pass over memory."""
 
 from fastdl._core.loops cimport FDL_FLOAT64
-from fastdl.optim._elementwise cimport update
-from fastdl.optim._loops cimport FDL_AVERAGE, FDL_STATE
+from fastdl.optim._elementwise cimport Tensor, apply_formula
+from fastdl.optim._loops cimport FDL_AVERAGE, FDL_PARAM, FDL_STATE
 from fastdl.optim._parameters cimport ParameterSet
 
-# Rounding leaves a plain average about 1 / (2 * take) units off. Below this `take`, float32 keeps
-# what rounding drops in a second array, at 5/3 of the traffic. Float64 has the digits to spare.
-cdef double PLAIN_TAKE = 1.0 / 128
+# Rounding can leave an average about 1 / (2 * weight) units in the last place off. For smaller
+# weights than this, a float32 average keeps its rounding error in a second array, the residual,
+# which costs two thirds more memory traffic. Float64 has digits to spare.
+cdef double MIN_WEIGHT_WITHOUT_RESIDUAL = 1.0 / 128
 
 
 cdef class Averager(ParameterSet):
@@ -19,8 +20,9 @@ cdef class Averager(ParameterSet):
         self._bind(averages, "the average", "values")
         self.residuals = residuals
 
-    def move(self, values, double take):
-        """average ← (1 - take)·average + take·value"""
+    def move(self, values, double weight):
+        """average ← (1 - weight)·average + weight·value"""
+        cdef Tensor* tensor
         cdef Py_ssize_t k
         self._acquire()
         try:
@@ -28,9 +30,12 @@ cdef class Averager(ParameterSet):
             for k in range(self._count):
                 if self._inputs[k] is None:
                     raise TypeError(f"{self._input_names[k]} must hold real numbers, not None")
-                self._tensors[k].scalars.keep1, self._tensors[k].scalars.take1 = 1 - take, take
-                if take >= PLAIN_TAKE or self._tensors[k].precision == FDL_FLOAT64:
-                    self._tensors[k].data[<int>FDL_STATE] = NULL
-            update(self._tensors, self._count, FDL_AVERAGE)
+                tensor = &self._tensors[k]
+                tensor.scalars.decay1 = 1 - weight
+                tensor.scalars.weight1 = weight
+                is_float64 = tensor.operands[<int>FDL_PARAM].precision == FDL_FLOAT64
+                if is_float64 or weight >= MIN_WEIGHT_WITHOUT_RESIDUAL:
+                    tensor.operands[<int>FDL_STATE].data = NULL
+            apply_formula(self._tensors, self._count, FDL_AVERAGE)
         finally:
             self._release()

@@ -1,29 +1,29 @@
-from cpython.object cimport PyObject
-from numpy cimport ndarray
-
+from fastdl._core.views cimport View
 from fastdl.optim._loops cimport FDL_OPERANDS, fdl_scalars
 from fastdl.optim._tiling cimport Tiling
 
 
-# A parameter with its gradient and state.
+# A parameter with its gradient and state. The arithmetic has the parameter's precision.
 cdef struct Tensor:
-    char* data[<int>FDL_OPERANDS]
-    size_t size  # Values, each tile counting as full. 0 leaves the tensor alone.
-    size_t start  # Its place in the job, which lays all tensors end to end.
-    int precision, grad_precision
-    Tiling* tiling  # NULL where all arrays are one packed run.
+    # The caller fills these in. All operands have one shape, but each has its own strides.
+    View operands[<int>FDL_OPERANDS]
+    Py_ssize_t step  # Counts from 1.
+    double weight_decay, l2
+
     fdl_scalars scalars
+    Tiling* tiling  # NULL if the operands are contiguous, in the same order and precision.
+    size_t size  # In values, with each tile counting as full. 0 leaves the tensor alone.
+    size_t start  # Its position in the job, which lays all tensors end to end.
 
 
-# The norm is peak * sqrt(squares).
-cdef struct Measure:
-    double peak, squares
-    double float32_peak  # Among the gradients of float32 parameters.
+# The norm of some gradients is peak * sqrt(squares), a form that cannot overflow.
+cdef struct GradientNorm:
+    double peak  # The largest magnitude.
+    double squares  # The sum of (value / peak)².
+    double float32_peak  # The largest magnitude among the gradients of float32 parameters.
 
 
-cdef ndarray readable_floats(object value, str name, ndarray param)
-cdef ndarray checked_state(object value, str name, ndarray param)
-cdef int describe(Tensor* tensor, PyObject** arrays) except -1
-cdef void forget(Tensor* tensors, size_t count) noexcept
-cdef Measure measure(Tensor* tensors, size_t count) noexcept
-cdef void update(Tensor* tensors, size_t count, int formula) noexcept
+cdef int plan_traversal(Tensor* tensor) except -1
+cdef void free_tilings(Tensor* tensors, size_t count) noexcept
+cdef GradientNorm gradient_norm(Tensor* tensors, size_t count) noexcept
+cdef void apply_formula(Tensor* tensors, size_t count, int formula) noexcept

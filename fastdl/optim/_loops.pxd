@@ -7,10 +7,10 @@ cdef extern from "core/loops.h" nogil:
         FDL_SGD, FDL_RMSPROP, FDL_ADAM, FDL_AVERAGE
 
     enum:
-        FDL_PARAM, FDL_GRAD, FDL_STATE, FDL_OPERANDS
+        FDL_PARAM, FDL_GRAD, FDL_STATE, FDL_STATE_SLOTS, FDL_OPERANDS
 
     ctypedef struct fdl_scalars:
-        double grad_scale, weight_decay, shrink, keep1, take1, keep2, take2
+        double grad_scale, weight_decay, shrink, decay1, weight1, decay2, weight2
         double nesterov_velocity, nesterov_grad, eps_inside, root_scale, eps, rate
 
     ctypedef struct fdl_norm:

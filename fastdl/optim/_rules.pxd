@@ -7,7 +7,10 @@ cdef class Rule:
     cdef double eps
     cdef bint decoupled_decay, maximize, check_finite
 
-    cdef int share(self, object decoupled_decay, object maximize, object check_finite) except -1
+    cdef int set_shared_options(
+        self, object decoupled_decay, object maximize, object check_finite
+    ) except -1
+    cdef bint eps_vanishes(self, int precision) noexcept
     cdef int check_eps(self, int precision, str name) except -1
     cdef fdl_scalars scalars(self, double lr, double weight_decay, Py_ssize_t step) noexcept
-    cdef void fill(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept
+    cdef void adjust_scalars(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept

@@ -1,21 +1,9 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from numpy.typing import ArrayLike
-
 from fastdl._core.types import Array, Nested, Rate
 from fastdl.optim._parameters import ParameterSet
 from fastdl.optim._rules import Rule
-
-def update_one(
-    rule: Rule,
-    param: Array,
-    grad: ArrayLike,
-    state: tuple[Array | None, Array | None, Array | None],
-    step: int,
-    lr: float,
-    weight_decay: float,
-) -> None: ...
 
 class Stepper(ParameterSet):
     lr: Rate

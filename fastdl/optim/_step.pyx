@@ -1,28 +1,16 @@
-"""An optimizer's step: check everything, read the gradients once, then update in one pass."""
+"""The front end of the step for the optimizer classes, which hold nested NumPy arrays."""
 
 cimport numpy as cnp
-from cpython.object cimport PyObject
 from cpython.pyport cimport PY_SSIZE_T_MAX
-from libc.float cimport DBL_MAX, FLT_MAX
-from libc.math cimport INFINITY, isfinite, sqrt
+from libc.math cimport INFINITY
 from numpy cimport ndarray
 
-from fastdl._core.arrays cimport check_shape, precision_of, writable_floats
-from fastdl._core.overlap cimport check_apart, same_view
-from fastdl._core.scalars cimport check_integer, check_non_negative, check_positive, check_rate
-from fastdl.optim._elementwise cimport (
-    Measure,
-    Tensor,
-    checked_state,
-    describe,
-    forget,
-    measure,
-    readable_floats,
-    update,
-)
-from fastdl.optim._loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE, fdl_scalars
+from fastdl._core.arrays cimport precision_of
+from fastdl._core.scalars cimport check_non_negative, check_positive, check_rate
+from fastdl.optim._elementwise cimport Tensor
 from fastdl.optim._parameters cimport ParameterSet
 from fastdl.optim._rules cimport Rule
+from fastdl.optim._update cimport take_step
 
 import sys
 
@@ -31,77 +19,6 @@ import numpy as np
 cnp.import_array()
 
 cdef tuple NUMBER_TYPES = (float, int, np.number)
-
-
-cdef inline bint squares_fit(Measure found, double clip) noexcept:
-    return found.peak * clip <= sqrt(DBL_MAX) and found.float32_peak * clip <= sqrt(FLT_MAX)
-
-
-cdef double screen(
-    Tensor* tensors, size_t count, tuple names, bint check_finite, double max_grad_norm
-) except? -1:
-    """Returns the gradients' norm, with the clipping factor folded into the tensors' scalars."""
-    cdef Measure found = measure(tensors, count), own
-    cdef double norm = found.peak * sqrt(found.squares), clip = 1
-    cdef size_t k
-    if max_grad_norm < INFINITY and not norm <= max_grad_norm:
-        clip = max_grad_norm / found.peak / sqrt(found.squares)  # The norm may have overflowed.
-        for k in range(count):
-            tensors[k].scalars.grad_scale *= clip
-    if not check_finite or squares_fit(found, clip):
-        return norm
-    for k in range(count):
-        own = measure(&tensors[k], 1)
-        if not isfinite(own.peak):
-            fault = "holds NaN or infinity, or overflows the parameter's dtype"
-        elif isfinite(found.peak) and not squares_fit(own, clip):
-            fault = f"holds {own.peak:.3g}, whose square overflows"
-        else:
-            continue
-        raise FloatingPointError(f"the gradient of {names[k]} {fault}; nothing was updated")
-    raise FloatingPointError("a gradient changed while it was being checked; nothing was updated")
-
-
-def update_one(Rule rule not None, param, grad, tuple state not None, step, lr, weight_decay):
-    """One step of one parameter, whose state the caller holds."""
-    cdef fdl_scalars scalars = rule.scalars(
-        check_non_negative(lr, "lr"), check_non_negative(weight_decay, "weight_decay"), check_integer(step, "step", 1)
-    )
-    cdef ndarray weights = writable_floats(param, "param"), array
-    cdef ndarray gradient = readable_floats(grad, "grad", weights)
-    cdef PyObject* arrays[<int>FDL_OPERANDS]
-    cdef Tensor tensor
-    cdef str name
-    cdef int k, earlier
-    rule.check_eps(precision_of(weights), "param")
-    check_shape(gradient, "grad", weights, "param")
-    if not same_view(weights, gradient):
-        check_apart(weights, "param", gradient, "grad")
-    arrays[<int>FDL_PARAM], arrays[<int>FDL_GRAD] = <PyObject*>weights, <PyObject*>gradient
-    for k in range(FDL_OPERANDS - FDL_STATE):
-        name = rule.state_names[k]
-        arrays[FDL_STATE + k] = NULL
-        if name is None:
-            continue
-        if state[k] is None:
-            raise ValueError(f"these settings need the state {name}; pass np.zeros_like(param)")
-        array = checked_state(state[k], name, weights)
-        check_apart(array, name, weights, "param")
-        if not same_view(array, gradient):
-            check_apart(array, name, gradient, "grad")
-        for earlier in range(k):
-            if arrays[FDL_STATE + earlier]:
-                check_apart(array, name, state[earlier], rule.state_names[earlier])
-        arrays[FDL_STATE + k] = <PyObject*>array
-
-    describe(&tensor, arrays)
-    tensor.scalars = scalars
-    try:
-        if rule.check_finite:
-            screen(&tensor, 1, ("param",), True, INFINITY)
-        update(&tensor, 1, rule.formula)
-    finally:
-        forget(&tensor, 1)
 
 
 cdef class L2Penalty:
@@ -117,7 +34,7 @@ cdef class L2Penalty:
 
 
 cdef class Stepper(ParameterSet):
-    """The compiled half of an optimizer. A Python frame would cost more than a small step."""
+    """The compiled half of an optimizer. A call through Python would outlast a small step."""
 
     cdef Rule _rule
     cdef tuple _state
@@ -131,24 +48,30 @@ cdef class Stepper(ParameterSet):
         self._penalties = []
 
     def _configure(self, Rule rule not None, tuple state, decays, max_grad_norm, steps, skipped):
-        """Takes new settings and counts, all or none. `state` has a tuple or None per slot."""
+        """Takes new settings and step counts, or raises with nothing changed.
+
+        `state` has an entry for each state slot: a tuple with an array per parameter, or None.
+        """
         cdef double limit = INFINITY
         if max_grad_norm is not None:
             limit = check_positive(max_grad_norm, "max_grad_norm")
-        for shape, name in zip(self._templates, self._names):
-            rule.check_eps(precision_of(shape), name)
+        for template, name in zip(self._templates, self._names):
+            rule.check_eps(precision_of(template), name)
         self._decays = np.array(decays, np.float64).reshape(self._count)
         self._skip_counts = np.array(skipped, np.intp).reshape(self._count)
-        self._rule, self._state, self._max_grad_norm, self._steps = rule, state, limit, steps
+        self._rule = rule
+        self._state = state
+        self._max_grad_norm = limit
+        self._steps = steps
 
     @property
     def _skipped(self):
-        """Per parameter, the steps for which it had no gradient."""
+        """For each parameter, the number of steps in which it had no gradient."""
         return self._skip_counts.tolist()
 
     @property
     def params(self):
-        """The parameters, in the very containers that were given."""
+        """The parameters, in the same containers that the optimizer was given."""
         return self._params
 
     @property
@@ -158,7 +81,10 @@ cdef class Stepper(ParameterSet):
 
     @property
     def grad_norm(self):
-        """The last step's global norm before clipping; None unless it checked or clipped."""
+        """The joint norm of the last step's gradients, before clipping.
+
+        It is None unless that step had `check_finite` or `max_grad_norm` set.
+        """
         return self._grad_norm
 
     @property
@@ -181,10 +107,11 @@ cdef class Stepper(ParameterSet):
         return check_non_negative(self._lr(self._steps), "the rate from the lr schedule")
 
     def step(self, grads):
-        """Updates the parameters in place.
+        """Updates the parameters in place. If it raises an error, nothing has changed.
 
-        `grads` nests like the parameters. None leaves a parameter, its state and its own step
-        count alone. If this raises, nothing has changed.
+        Args:
+            grads: The gradients, nested like the parameters. None in place of a gradient, or of a
+                branch, leaves those parameters, their state and their step counts as they are.
         """
         self._acquire()
         try:
@@ -234,20 +161,17 @@ cdef class Stepper(ParameterSet):
         cdef Py_ssize_t k
         self._describe(grads, self._state)
         for k in range(self._count):
-            if k and skipped[k] == skipped[k - 1] and decays[k] == decays[k - 1]:
-                tensors[k].scalars = tensors[k - 1].scalars
-            else:
-                tensors[k].scalars = self._rule.scalars(lr, decays[k], self._steps + 1 - skipped[k])
+            tensors[k].step = self._steps + 1 - skipped[k]
+            tensors[k].weight_decay = decays[k]
+            tensors[k].l2 = 0
         for coefficients in self._penalties:
             for k in range(self._count):
-                tensors[k].scalars.weight_decay += <double>(<list>coefficients)[k]
-        if self._rule.check_finite or self._max_grad_norm < INFINITY:
-            self._grad_norm = screen(
-                tensors, self._count, self._names, self._rule.check_finite, self._max_grad_norm
-            )
-        else:
-            self._grad_norm = None
-        update(tensors, self._count, self._rule.formula)
+                tensors[k].l2 += <double>(<list>coefficients)[k]
+        cdef double norm = take_step(
+            tensors, self._count, self._rule, lr, self._max_grad_norm, self._names
+        )
+        measured = self._rule.check_finite or self._max_grad_norm < INFINITY
+        self._grad_norm = norm if measured else None
         self._steps += 1
         for k in range(self._count):
             skipped[k] += self._inputs[k] is None

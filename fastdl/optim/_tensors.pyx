@@ -1,185 +1,177 @@
-"""An optimizer's step on another library's tensors, which are looked at afresh each time."""
+# cython: boundscheck=False, wraparound=False
+"""The front end of the step for another library's tensors, which it finds through DLPack.
 
-cimport numpy as cnp
+It raises no error for a tensor that the kernels cannot take. It gives the reason, so that the
+caller can leave that one tensor to its own library.
+"""
+
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from cpython.object cimport PyObject
-from libc.stdint cimport int64_t
-from numpy cimport ndarray
+from libc.math cimport INFINITY
+from libc.string cimport memcpy
 
-from fastdl._core.arrays cimport check_shape, writable_floats
-from fastdl._core.dlpack cimport Exchange, Exported
-from fastdl._core.loops cimport FDL_FLOAT32, FDL_FLOAT64
-from fastdl._core.overlap cimport Span, any_overlap, span_of
-from fastdl._core.scalars cimport check_non_negative
-from fastdl.optim._elementwise cimport Tensor, checked_state, describe, forget, update
-from fastdl.optim._loops cimport FDL_GRAD, FDL_OPERANDS, FDL_PARAM, FDL_STATE
-from fastdl.optim._rules cimport Rule
+from fastdl._core.loops cimport FDL_FLOAT32
+from fastdl._core.overlap cimport (
+    Access,
+    access_at,
+    access_count,
+    add_access,
+    allocate_check,
+    find_overlaps,
+    free_check,
+    views_overlap,
+)
+from fastdl._core.views cimport OTHER_PRECISION, overlaps_itself, same_shape, value_count
+from fastdl.optim._elementwise cimport free_tilings, plan_traversal
+from fastdl.optim._loops cimport FDL_GRAD, FDL_PARAM
+from fastdl.optim._update cimport add_operands, take_step
 
-cnp.import_array()
-
-
-cdef struct Counter:
-    char* data
-    bint wide
-
-# Room for one step, in one block.
-cdef struct Job:
-    Tensor* tensors
-    Counter* counters
-    Span* spans
-    size_t span_count
+# How a reason refers to each entry of a row.
+ROW_SUBJECTS = ("it", "its gradient", "its state", "its state", "its state", "its step count")
 
 
-cdef inline void add_span(Job* job, Span span, bint written) noexcept:
-    span.index = written
-    job.spans[job.span_count] = span
-    job.span_count += 1
+cdef class TensorStep:
+    """One step of up to `count` parameters. The caller keeps their tensors alive.
 
-
-cdef inline Span packed_span(const Exported* tensor, size_t size) noexcept:
-    return Span(<size_t>tensor.data, <size_t>tensor.data + size * (tensor.bits // 8), 0, 0)
-
-
-cdef size_t packed_size(const Exported* tensor) noexcept:
-    """The number of values if, in some order of the axes, they are one run. Otherwise 0."""
-    cdef int64_t size = 1, covered = 1
-    cdef int axis
-    for axis in range(tensor.ndim):
-        size *= tensor.shape[axis]
-    while covered < size:
-        for axis in range(tensor.ndim):
-            if tensor.shape[axis] > 1 and tensor.strides[axis] == covered:
-                covered *= tensor.shape[axis]
-                break
-        else:
-            return 0
-    return size
-
-
-cdef bint laid_out_alike(const Exported* a, const Exported* b) noexcept:
-    cdef int axis
-    if a.ndim != b.ndim or a.bits != b.bits:
-        return False
-    for axis in range(a.ndim):
-        if a.shape[axis] != b.shape[axis]:
-            return False
-        if a.shape[axis] > 1 and a.strides[axis] != b.strides[axis]:
-            return False
-    return True
-
-
-cdef bint describe_packed(Job* job, Exchange exchange, tuple operands, Py_ssize_t k) except -1:
-    """The usual case, which needs no arrays: all of a parameter's tensors are one run, alike."""
-    cdef Tensor* tensor = &job.tensors[k]
-    cdef Exported param, other
-    cdef int operand
-    exchange.read((<list>operands[FDL_PARAM])[k], &param)
-    tensor.size, other = packed_size(&param), param
-    tensor.precision = tensor.grad_precision = FDL_FLOAT32 if param.bits == 32 else FDL_FLOAT64
-    for operand in range(FDL_OPERANDS):
-        if operands[operand] is None:
-            continue
-        if operand != FDL_PARAM:
-            exchange.read((<list>operands[operand])[k], &other)
-        if not tensor.size or not laid_out_alike(&param, &other):
-            return False
-        tensor.data[operand] = other.data
-        add_span(job, packed_span(&other, tensor.size), operand != FDL_GRAD)
-    return True
-
-
-cdef int describe_strided(Job* job, Exchange exchange, tuple operands, Py_ssize_t k) except -1:
-    cdef PyObject* arrays[<int>FDL_OPERANDS]
-    cdef list views = [None if each is None else exchange.view(each[k]) for each in operands]
-    cdef ndarray param = writable_floats(views[FDL_PARAM], "param")
-    cdef int operand
-    check_shape(views[FDL_GRAD], "grad", param, "param")
-    for operand in range(FDL_OPERANDS):
-        arrays[operand] = NULL
-        if views[operand] is not None:
-            if operand >= FDL_STATE:
-                checked_state(views[operand], "state", param)
-            arrays[operand] = <PyObject*>views[operand]
-            add_span(job, span_of(views[operand]), operand != FDL_GRAD)
-    return describe(&job.tensors[k], arrays)
-
-
-cdef int find_counter(Job* job, Exchange exchange, object tensor, Py_ssize_t k) except -1:
-    cdef Exported found
-    exchange.read(tensor, &found)
-    if packed_size(&found) != 1:
-        raise ValueError("step must be one number")
-    job.counters[k] = Counter(found.data, found.bits == 64)
-    add_span(job, packed_span(&found, 1), True)
-    return 0
-
-
-cdef inline double count_of(Counter counter) noexcept:
-    return (<double*>counter.data)[0] if counter.wide else (<float*>counter.data)[0]
-
-
-cdef int run(
-    Job* job, Rule rule, Exchange exchange, tuple operands, list steps, bint counted,
-    double lr, double weight_decay,
-) except -1:
-    cdef Py_ssize_t count = len(steps), k, step, last_step = 0
-    cdef size_t spans_before
-    for k in range(count):
-        spans_before = job.span_count
-        if not describe_packed(job, exchange, operands, k):
-            job.span_count = spans_before
-            describe_strided(job, exchange, operands, k)
-        rule.check_eps(job.tensors[k].precision, "param")
-        if counted:
-            find_counter(job, exchange, steps[k], k)
-    for k in range(count):
-        if counted and not 0 <= count_of(job.counters[k]) < 2.0**62:
-            raise ValueError("step must be a count from 0")
-        step = <Py_ssize_t>count_of(job.counters[k]) + 1 if counted else steps[k]
-        if k and step == last_step:
-            job.tensors[k].scalars = job.tensors[k - 1].scalars
-        else:
-            job.tensors[k].scalars, last_step = rule.scalars(lr, weight_decay, step), step
-    if any_overlap(job.spans, job.span_count):
-        raise ValueError("a parameter or its state may share memory with another tensor")
-    for k in range(count if counted else 0):  # First, while they are still in cache.
-        if job.counters[k].wide:
-            (<double*>job.counters[k].data)[0] += 1
-        else:
-            (<float*>job.counters[k].data)[0] += 1
-    update(job.tensors, count, rule.formula)
-    return 0
-
-
-def step_all(
-    Rule rule not None, Exchange exchange not None, tuple operands not None, list steps not None,
-    bint counted, lr, weight_decay,
-):
-    """Updates many tensors as one job, or raises with nothing written.
-
-    `operands` has a list of parameters, one of gradients, and for each of the rule's three states
-    a list or None. `steps` has each parameter's step from 1 or, if `counted`, a tensor that counts
-    its steps so far, which is advanced.
+    Call `describe` for each parameter, then `find_overlapping`, then `leave_out` for each
+    described parameter that the kernels must not update, and then `run`.
     """
-    cdef Py_ssize_t count = len(steps)
-    cdef Job job
-    cdef int operand
-    for operand in range(FDL_OPERANDS):
-        needed = operand < FDL_STATE or rule.state_names[operand - FDL_STATE] is not None
-        if len(<list?>operands[operand]) != count if needed else operands[operand] is not None:
-            raise ValueError("the tensors are not those that the rule needs")
-    job.tensors = <Tensor*>PyMem_Calloc(
-        count, sizeof(Tensor) + sizeof(Counter) + (<int>FDL_OPERANDS + 1) * sizeof(Span)
-    )
-    if not job.tensors:
-        raise MemoryError
-    job.counters = <Counter*>(job.tensors + count)
-    job.spans, job.span_count = <Span*>(job.counters + count), 0
-    try:
-        run(
-            &job, rule, exchange, operands, steps, counted,
-            check_non_negative(lr, "lr"), check_non_negative(weight_decay, "weight_decay"),
+
+    def __cinit__(self, Exchange exchange not None, Py_ssize_t count):
+        self.exchange = exchange
+        self.tensors = <Tensor*>PyMem_Calloc(count, sizeof(Tensor) + sizeof(View))
+        if not self.tensors:
+            raise MemoryError
+        self.counters = <View*>(self.tensors + count)
+        self.count = count
+        allocate_check(&self.overlap_check, count * ROW_LENGTH)
+
+    def __dealloc__(self):
+        free_tilings(self.tensors, self.count)
+        PyMem_Free(self.tensors)
+        free_check(&self.overlap_check)
+
+    cdef str describe(self, Py_ssize_t k, list row, Py_ssize_t step):
+        """Takes parameter k's row, whose unused entries are None.
+
+        `step` counts from 1, and is used if the row has no counter. Returns None, or else what is
+        wrong with the row, which is then left out. Any dtype is described: see `precision`.
+        """
+        cdef Tensor* tensor = &self.tensors[k]
+        cdef int operand
+        for operand in range(FDL_OPERANDS):
+            if row[operand] is None:
+                continue
+            problem = self.exchange.describe(row[operand], &tensor.operands[operand])
+            if problem is not None:
+                return f"{ROW_SUBJECTS[operand]} {problem}"
+            if not same_shape(&tensor.operands[operand], &tensor.operands[<int>FDL_PARAM]):
+                return f"{ROW_SUBJECTS[operand]} has another shape"
+            if tensor.operands[operand].precision != self.precision(k):
+                return f"{ROW_SUBJECTS[operand]} has another dtype"
+        tensor.step = step
+        problem = None if row[COUNTER] is None else self.describe_counter(k, row[COUNTER])
+        if problem is None:
+            plan_traversal(tensor)
+        if tensor.tiling:
+            for operand in range(FDL_OPERANDS):
+                if operand == FDL_GRAD or row[operand] is None:
+                    continue
+                if overlaps_itself(&tensor.operands[operand]):
+                    problem = f"{ROW_SUBJECTS[operand]} has elements that share memory"
+        if problem is not None:
+            self.leave_out(k)
+            return problem
+
+        # The other library writes the parameter before it has read all of the gradient, so the
+        # loops would give another result than it does if the two were the same view.
+        add_operands(
+            &self.overlap_check, tensor, owner=k, checked_operands=FDL_OPERANDS,
+            gradient_may_alias=False,
         )
-    finally:
-        forget(job.tensors, count)
-        PyMem_Free(job.tensors)
+        if self.counters[k].data:
+            add_access(&self.overlap_check, &self.counters[k], written=True, owner=k, role=COUNTER)
+        return None
+
+    cdef str describe_counter(self, Py_ssize_t k, object counter):
+        cdef View* view = &self.counters[k]
+        problem = self.exchange.describe(counter, view)
+        if problem is not None:
+            return f"its step count {problem}"
+        if view.precision == OTHER_PRECISION or value_count(view) != 1:
+            return "its step count is not one float32 or float64 number"
+        cdef double steps_taken = read_counter(view)
+        if not 0 <= steps_taken < 2.0**62 or steps_taken != <Py_ssize_t>steps_taken:
+            return f"its step count is {steps_taken}"
+        self.tensors[k].step = <Py_ssize_t>steps_taken + 1
+        return None
+
+    cdef int precision(self, Py_ssize_t k) noexcept:
+        """The parameter's precision. One with OTHER_PRECISION must be left out."""
+        return self.tensors[k].operands[<int>FDL_PARAM].precision
+
+    cdef bint is_contiguous_alike(self, Py_ssize_t k) noexcept:
+        """Whether the operands have no gaps, and the same order in memory."""
+        return self.tensors[k].tiling == NULL
+
+    cdef bint operands_overlap(self, Py_ssize_t k) except -1:
+        """Whether two of the parameter's own operands share memory."""
+        cdef const View* operands = self.tensors[k].operands
+        cdef int first, second
+        for first in range(FDL_OPERANDS):
+            for second in range(first):
+                if operands[first].data and operands[second].data:
+                    if views_overlap(&operands[first], &operands[second]):
+                        return True
+        return False
+
+    cdef set find_overlapping(self):
+        """The indices of the parameters that have a tensor which is part of an overlap."""
+        cdef set indices = set()
+        cdef const Access* access
+        cdef size_t k
+        if find_overlaps(&self.overlap_check):
+            for k in range(access_count(&self.overlap_check)):
+                access = access_at(&self.overlap_check, k)
+                if access.overlaps:
+                    indices.add(access.owner)
+        return indices
+
+    cdef void leave_out(self, Py_ssize_t k) noexcept:
+        """Makes `run` leave the parameter and its counter alone. It stays in the overlap check."""
+        self.tensors[k].size = 0
+        self.tensors[k].step = 0
+
+    cdef void advance_counter(self, Py_ssize_t k) noexcept:
+        if self.counters[k].data:
+            write_counter(&self.counters[k], read_counter(&self.counters[k]) + 1)
+
+    cdef int run(self, Rule rule, double lr, double weight_decay) except -1:
+        """Updates the parameters, and advances their counters. `rule` must not check gradients."""
+        cdef Py_ssize_t k
+        for k in range(self.count):
+            self.tensors[k].weight_decay = weight_decay
+            # The counters come first, while they are still in cache.
+            if self.tensors[k].step:
+                self.advance_counter(k)
+        take_step(self.tensors, self.count, rule, lr, max_grad_norm=INFINITY, names=None)
+        return 0
+
+
+# Counters are read and written with memcpy, because they may be unaligned.
+
+cdef inline double read_counter(const View* counter) noexcept:
+    cdef float narrow = 0
+    cdef double wide = 0
+    if counter.precision == FDL_FLOAT32:
+        memcpy(&narrow, counter.data, sizeof(narrow))
+        return narrow
+    memcpy(&wide, counter.data, sizeof(wide))
+    return wide
+
+
+cdef inline void write_counter(const View* counter, double wide) noexcept:
+    cdef float narrow = <float>wide
+    if counter.precision == FDL_FLOAT32:
+        memcpy(counter.data, &narrow, sizeof(narrow))
+    else:
+        memcpy(counter.data, &wide, sizeof(wide))

@@ -1,112 +1,139 @@
 """Cuts arrays of one shape and any strides into matching two-dimensional tiles."""
 
-cimport numpy as cnp
-from numpy cimport ndarray
+from cpython.mem cimport PyMem_Malloc
+from libc.string cimport memcpy
 
-from fastdl._core.arrays cimport memory_order
 from fastdl._core.loops cimport FDL_TILE_BYTES, advance, ceil_div
+from fastdl._core.views cimport MAX_DIMS, byte_stride, sort_axes_by_stride
 from fastdl.optim._loops cimport FDL_GRAD, FDL_PARAM
 
-cnp.import_array()
-
 cdef enum:
-    # A transposed operand gives each tile this many neighbouring values: two cache lines or more.
+    # With this many rows, a tile reads a transposed operand two whole cache lines at a time.
     TRANSPOSED_ROWS = 32
 
 
-cdef inline Py_ssize_t stride_of(PyObject* array, int axis) noexcept:
-    return (<ndarray>array).strides[axis] if array else 0
+cdef inline bint continues(const Axis* outer, const Axis* inner) noexcept:
+    """Whether, in every operand, a step along `outer` leads to where `inner` ends."""
+    cdef int operand
+    for operand in range(FDL_OPERANDS):
+        if outer.strides[operand] != inner.strides[operand] * <Py_ssize_t>inner.length:
+            return False
+    return True
 
 
-cdef void merge_axes(Tiling* tiling, PyObject** arrays) noexcept:
-    """Lists the parameter's axes, fastest first, joining those that every array walks as one."""
-    cdef ndarray param = <ndarray>arrays[FDL_PARAM]
+cdef void merge_axes(Tiling* tiling, const View* operands) noexcept:
+    """Lists the parameter's axes, shortest stride first, and merges neighbours where possible."""
+    cdef const View* param = &operands[<int>FDL_PARAM]
     cdef int axes[MAX_DIMS]
     cdef int ndim = 0, k, axis, operand
-    cdef bint joins
-    memory_order(param, axes)
+    cdef Axis current
+    cdef const View* view
+    sort_axes_by_stride(param, axes)
     for k in reversed(range(param.ndim)):
         axis = axes[k]
         if param.shape[axis] == 1:
             continue
-        joins = ndim > 0
+        current.length = param.shape[axis]
         for operand in range(FDL_OPERANDS):
-            tiling.strides[operand][ndim] = stride_of(arrays[operand], axis)
-            joins = joins and tiling.strides[operand][ndim] == (
-                tiling.strides[operand][ndim - 1] * <Py_ssize_t>tiling.shape[ndim - 1]
-            )
-        if joins:
-            tiling.shape[ndim - 1] *= param.shape[axis]
+            view = &operands[operand]
+            current.strides[operand] = byte_stride(view, axis) if view.data else 0
+        if ndim and continues(&current, &tiling.axes[ndim - 1]):
+            tiling.axes[ndim - 1].length *= current.length
         else:
-            tiling.shape[ndim] = param.shape[axis]
+            tiling.axes[ndim] = current
             ndim += 1
-    for k in range(ndim, 2):
-        tiling.shape[k] = 1
+    for k in range(ndim, 2):  # A tile always has two axes.
+        tiling.axes[k].length = 1
         for operand in range(FDL_OPERANDS):
-            tiling.strides[operand][k] = 0
+            tiling.axes[k].strides[operand] = 0
     tiling.ndim = max(ndim, 2)
 
 
 cdef bint put_transposed_axis_second(Tiling* tiling) noexcept:
-    """Makes tiles span the gradient's fastest axis too. Tells whether that is another axis."""
-    cdef Py_ssize_t* strides = tiling.strides[<int>FDL_GRAD]
-    cdef int fastest = 0, axis, operand
+    """Makes the gradient's shortest stride one of a tile's two axes.
+
+    Returns whether the gradient is transposed, which means that this axis is not axis 0.
+    """
+    cdef Axis* axes = tiling.axes
+    cdef int shortest = 0, axis
     for axis in range(1, tiling.ndim):
-        if 0 < abs(strides[axis]) < abs(strides[fastest]):
-            fastest = axis
-    if fastest > 1:
-        tiling.shape[1], tiling.shape[fastest] = tiling.shape[fastest], tiling.shape[1]
-        for operand in range(FDL_OPERANDS):
-            strides = tiling.strides[operand]
-            strides[1], strides[fastest] = strides[fastest], strides[1]
-    return fastest != 0
+        if 0 < abs(axes[axis].strides[FDL_GRAD]) < abs(axes[shortest].strides[FDL_GRAD]):
+            shortest = axis
+    if shortest > 1:
+        axes[1], axes[shortest] = axes[shortest], axes[1]
+    return shortest != 0
 
 
-cdef bint plan_tiles(Tiling* tiling, PyObject** arrays) noexcept:
-    """Plans for arrays that are not empty. False means one packed run of one dtype."""
-    cdef Py_ssize_t itemsize = cnp.PyArray_ITEMSIZE(<ndarray>arrays[FDL_PARAM])
-    cdef size_t values = FDL_TILE_BYTES // itemsize, least_rows = 1
-    cdef int axis, operand
-    merge_axes(tiling, arrays)
-    if put_transposed_axis_second(tiling):
-        least_rows = min(tiling.shape[1], <size_t>TRANSPOSED_ROWS)
-    tiling.columns = min(tiling.shape[0], values // least_rows)
-    tiling.rows = min(tiling.shape[1], values // tiling.columns)
-    tiling.count = ceil_div(tiling.shape[0], tiling.columns)
-    tiling.count *= ceil_div(tiling.shape[1], tiling.rows)
+cdef int plan_tiles(const View* operands, Tiling** result) except -1:
+    """Plans the tiles of operands that are not empty. The caller frees the result.
+
+    The result is NULL if all operands are contiguous, in the same order and precision.
+    """
+    cdef Axis axes[MAX_DIMS]
+    cdef Tiling tiling
+    cdef size_t tile_values = FDL_TILE_BYTES // operands[<int>FDL_PARAM].itemsize, min_rows = 1
+    cdef int axis
+    result[0] = NULL
+    tiling.axes = axes
+    merge_axes(&tiling, operands)
+    if is_one_run(&tiling, operands):
+        return 0
+    if put_transposed_axis_second(&tiling):
+        min_rows = min(axes[1].length, <size_t>TRANSPOSED_ROWS)
+    tiling.columns = min(axes[0].length, tile_values // min_rows)
+    tiling.rows = min(axes[1].length, tile_values // tiling.columns)
+    tiling.count = ceil_div(axes[0].length, tiling.columns) * ceil_div(axes[1].length, tiling.rows)
     for axis in range(2, tiling.ndim):
-        tiling.count *= tiling.shape[axis]
+        tiling.count *= axes[axis].length
+
+    # One block holds the tiling, followed by its axes.
+    result[0] = <Tiling*>PyMem_Malloc(sizeof(Tiling) + tiling.ndim * sizeof(Axis))
+    if not result[0]:
+        raise MemoryError
+    tiling.axes = <Axis*>(result[0] + 1)
+    memcpy(tiling.axes, axes, tiling.ndim * sizeof(Axis))
+    result[0][0] = tiling
+    return 0
+
+
+cdef bint is_one_run(const Tiling* tiling, const View* operands) noexcept:
+    cdef const View* param = &operands[<int>FDL_PARAM]
+    cdef int operand
     for operand in range(FDL_OPERANDS):
-        if arrays[operand] and not (
-            tiling.strides[operand][0] == itemsize == cnp.PyArray_ITEMSIZE(<ndarray>arrays[operand])
-        ):
-            return True
-    return tiling.shape[1] > 1
+        if not operands[operand].data:
+            continue
+        if operands[operand].precision != param.precision:
+            return False
+        if tiling.axes[0].strides[operand] != param.itemsize:
+            return False
+    return tiling.axes[1].length == 1
 
 
 cdef void locate_tiles(
-    const Tiling* tiling, size_t index, const char** data, fdl_tile* tiles
+    const Tiling* tiling, size_t index, const View* operands, fdl_tile* tiles
 ) noexcept nogil:
-    """Finds tile `index` in each operand. An absent one stays NULL."""
-    cdef size_t across = ceil_div(tiling.shape[0], tiling.columns)
-    cdef size_t down = ceil_div(tiling.shape[1], tiling.rows)
-    cdef size_t column = index % across * tiling.columns, row = index // across % down * tiling.rows
-    cdef const Py_ssize_t* strides
-    cdef Py_ssize_t position
+    """Finds tile `index` in each operand. The tile of an absent operand has NULL data."""
+    cdef size_t across = ceil_div(tiling.axes[0].length, tiling.columns)
+    cdef size_t down = ceil_div(tiling.axes[1].length, tiling.rows)
+    cdef size_t first_column = index % across * tiling.columns
+    cdef size_t first_row = index // across % down * tiling.rows
+    cdef Py_ssize_t row_stride, column_stride, offset, position
     cdef int axis, operand
     for operand in range(FDL_OPERANDS):
-        strides = tiling.strides[operand]
+        column_stride = tiling.axes[0].strides[operand]
+        row_stride = tiling.axes[1].strides[operand]
+        offset = <Py_ssize_t>first_column * column_stride + <Py_ssize_t>first_row * row_stride
         tiles[operand] = fdl_tile(
-            advance(data[operand], <Py_ssize_t>column * strides[0] + <Py_ssize_t>row * strides[1]),
-            strides[1],
-            strides[0],
-            min(tiling.rows, tiling.shape[1] - row),
-            min(tiling.columns, tiling.shape[0] - column),
+            data=advance(operands[operand].data, offset),
+            row_stride=row_stride,
+            column_stride=column_stride,
+            rows=min(tiling.rows, tiling.axes[1].length - first_row),
+            columns=min(tiling.columns, tiling.axes[0].length - first_column),
         )
     index //= across * down
     for axis in range(2, tiling.ndim):
-        position, index = index % tiling.shape[axis], index // tiling.shape[axis]
+        position = index % tiling.axes[axis].length
+        index //= tiling.axes[axis].length
         for operand in range(FDL_OPERANDS):
-            tiles[operand].data = advance(
-                tiles[operand].data, position * tiling.strides[operand][axis]
-            )
+            offset = position * tiling.axes[axis].strides[operand]
+            tiles[operand].data = advance(tiles[operand].data, offset)

@@ -1,6 +1,6 @@
 """The optimizers. The kernels keep this order of operations, and give the same bits.
 
-Scalars are worked out as Python floats and rounded once, to the parameter's dtype.
+Scalars are computed as Python floats and rounded once, to the parameter's dtype.
 """
 
 from __future__ import annotations
@@ -21,26 +21,35 @@ def _rounded(scalar: float, like: Array) -> Array:
 
 
 def _gradient(
-    param: Array, grad: ArrayLike, decay: float, decoupled: bool, maximize: bool, check: bool
+    param: Array,
+    grad: ArrayLike,
+    weight_decay: float,
+    decoupled_decay: bool,
+    maximize: bool,
+    check_finite: bool,
 ) -> Array:
+    """The gradient in the parameter's dtype, with any coupled weight decay added."""
     with np.errstate(over="ignore"):
         g = np.asarray(grad, param.dtype)
-        if check and not np.isfinite(g * g).all():
+        if check_finite and not np.isfinite(g * g).all():
             raise FloatingPointError("the gradient is not finite, or its square overflows")
     g = -g if maximize else g
-    return g + _rounded(decay, param) * param if decay and not decoupled else g
+    if weight_decay and not decoupled_decay:
+        g = g + _rounded(weight_decay, param) * param
+    return g
 
 
-def _blend(state: Array | None, keep: float, take: float, value: Array) -> Array:
-    """state ← keep·state + take·value, with subnormal results flushed to 0."""
+def _accumulate(state: Array | None, decay: float, weight: float, value: Array) -> Array:
+    """state ← decay·state + weight·value, with subnormal results flushed to 0."""
     if state is None:
         raise ValueError("these settings need a state array that was not given")
-    blended = _rounded(keep, state) * state + _rounded(take, state) * value
-    state[...] = np.where(abs(blended) < np.finfo(state.dtype).tiny, 0, blended)
+    result = _rounded(decay, state) * state + _rounded(weight, state) * value
+    state[...] = np.where(abs(result) < np.finfo(state.dtype).tiny, 0, result)
     return state
 
 
 def _descend(param: Array, rate: float, direction: Array, shrinkage: float) -> None:
+    """param ← (1 - shrinkage)·param - rate·direction. The shrinkage is decoupled weight decay."""
     param[...] = _rounded(1 - shrinkage, param) * param - _rounded(rate, param) * direction
 
 
@@ -61,13 +70,15 @@ def sgd_update(
     check_finite: bool = True,
 ) -> None:
     g = _gradient(param, grad, weight_decay, decoupled_decay, maximize, check_finite)
-    gain, rate = (lr, 1.0) if momentum and lr_in_velocity else (1.0, lr)
+    grad_weight, rate = (lr, 1.0) if momentum and lr_in_velocity else (1.0, lr)
     direction = g
     if momentum:
-        keep, take = (0.0, gain) if step == 1 else (momentum, gain * (1 - dampening))
-        direction = _blend(velocity, keep, take, g)
+        if step == 1:
+            direction = _accumulate(velocity, 0.0, grad_weight, g)
+        else:
+            direction = _accumulate(velocity, momentum, grad_weight * (1 - dampening), g)
         if nesterov:
-            direction = _rounded(momentum, param) * direction + _rounded(gain, param) * g
+            direction = _rounded(momentum, param) * direction + _rounded(grad_weight, param) * g
     _descend(param, rate, direction, lr * weight_decay * decoupled_decay)
 
 
@@ -84,7 +95,9 @@ def momentum_update(
     check_finite: bool = True,
 ) -> None:
     g = _gradient(param, grad, weight_decay, decoupled_decay, maximize, check_finite)
-    _descend(param, lr, _blend(velocity, beta, 1 - beta, g), lr * weight_decay * decoupled_decay)
+    _descend(
+        param, lr, _accumulate(velocity, beta, 1 - beta, g), lr * weight_decay * decoupled_decay
+    )
 
 
 def rmsprop_update(
@@ -107,15 +120,17 @@ def rmsprop_update(
     check_finite: bool = True,
 ) -> None:
     g = _gradient(param, grad, weight_decay, decoupled_decay, maximize, check_finite)
-    spread = _blend(mean_square, beta, 1 - beta, g * g)
+    second_moment = _accumulate(mean_square, beta, 1 - beta, g * g)
     if centered or mean_grad is not None:
-        mean = _blend(mean_grad, beta, 1 - beta, g)
-        spread = np.maximum(spread - mean * mean, _rounded(0, param))
-    floor = _rounded(eps, param)
-    direction = g / (np.sqrt(spread + floor) if eps_inside_root else np.sqrt(spread) + floor)
-    gain, rate = (lr, 1.0) if momentum and lr_in_velocity else (1.0, lr)
+        mean = _accumulate(mean_grad, beta, 1 - beta, g)
+        second_moment = np.maximum(second_moment - mean * mean, _rounded(0, param))
+    if eps_inside_root:
+        direction = g / np.sqrt(second_moment + _rounded(eps, param))
+    else:
+        direction = g / (np.sqrt(second_moment) + _rounded(eps, param))
+    grad_weight, rate = (lr, 1.0) if momentum and lr_in_velocity else (1.0, lr)
     if momentum:
-        direction = _blend(velocity, momentum, gain, direction)
+        direction = _accumulate(velocity, momentum, grad_weight, direction)
     _descend(param, rate, direction, lr * weight_decay * decoupled_decay)
 
 
@@ -141,10 +156,11 @@ def adam_update(
     if amsgrad and max_v is None:
         raise ValueError("amsgrad needs max_v")
     g = _gradient(param, grad, weight_decay, decoupled_decay, maximize, check_finite)
-    _blend(m, beta1, 1 - beta1, g)
-    _blend(v, beta2, 1 - beta2, g * g)
+    _accumulate(m, beta1, 1 - beta1, g)
+    _accumulate(v, beta2, 1 - beta2, g * g)
     root = np.sqrt(v if max_v is None else np.maximum(max_v, v, out=max_v))
-    rate, root_correction = lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
+    rate = lr / (1 - beta1**step)
+    root_correction = math.sqrt(1 - beta2**step)
     if eps_before_correction:
         rate *= root_correction
     else:
@@ -152,10 +168,10 @@ def adam_update(
     _descend(param, rate, m / (root + _rounded(eps, param)), lr * weight_decay * decoupled_decay)
 
 
-def average_update(average: Array, value: Array, residual: Array | None, take: float) -> None:
-    """average ← (1 - take)·average + take·value. A residual keeps what rounding drops."""
-    kept = np.zeros_like(average) if residual is None else residual
-    move = kept + average.dtype.type(take) * (value - average - kept)
-    mean = average + move
-    kept[...] = move - (mean - average)
-    average[...] = mean if take < 1 else value
+def average_update(average: Array, value: Array, residual: Array | None, weight: float) -> None:
+    """average ← (1 - weight)·average + weight·value. A residual keeps the rounding error."""
+    error = np.zeros_like(average) if residual is None else residual
+    move = error + average.dtype.type(weight) * (value - average - error)
+    moved = average + move
+    error[...] = move - (moved - average)
+    average[...] = moved if weight < 1 else value

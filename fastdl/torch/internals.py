@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -13,6 +14,9 @@ BatchNormBase = nn.modules.batchnorm._BatchNorm
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+fused_adam = torch._fused_adam_
+fused_adamw = torch._fused_adamw_
+fused_sgd = torch._fused_sgd_
 has_function_mode = torch._C._is_torch_function_mode_enabled
 has_storage = torch._C._has_storage
 is_func_transform_active = torch._C._are_functorch_transforms_active
@@ -23,6 +27,17 @@ without_function_modes = torch._C.DisableTorchFunction
 def function_modes_only_set_device() -> bool:
     """Whether each active `TorchFunctionMode` is the one that sets the default device."""
     return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def is_step_observed(optimizer: Any) -> bool:
+    """Whether a hook or the profiler watches the optimizer's steps."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
 
 
 def is_forward_ad_active() -> bool:

@@ -2,9 +2,16 @@
 
 #include "simd/simd.h"
 
+/* Reads a float32 or a float64 at any address. */
 INLINE real read_value(const char *address, size_t itemsize) {
-    return itemsize == sizeof(float) ? (real) * (const float *)address
-                                     : (real) * (const double *)address;
+    if (itemsize == sizeof(float)) {
+        float value;
+        memcpy(&value, address, sizeof value);
+        return (real)value;
+    }
+    double value;
+    memcpy(&value, address, sizeof value);
+    return (real)value;
 }
 
 INLINE void pack_rows(real *restrict to, fdl_tile tile, ptrdiff_t column_stride, size_t itemsize) {
@@ -20,6 +27,7 @@ enum { BLOCK = 4 };
 /* For a transposed tile: reads each of its cache lines in one visit, BLOCK columns at a time. */
 INLINE void pack_columns(real *restrict to, fdl_tile tile, size_t itemsize) {
     for (size_t next = 0; next < tile.columns; next += BLOCK) {
+        /* The last block steps back to stay whole, and copies some columns twice. */
         size_t column = smaller(next, tile.columns - BLOCK);
         const char *from = tile.data + (ptrdiff_t)column * tile.column_stride;
         for (size_t row = 0; row < tile.rows; row++)
@@ -52,7 +60,7 @@ static void unpack(const char *buffer, const fdl_tile *destination) {
     for (size_t row = 0; row < tile.rows; row++) {
         char *to = tile.data + (ptrdiff_t)row * tile.row_stride;
         for (size_t column = 0; column < tile.columns; column++)
-            *(real *)(to + (ptrdiff_t)column * tile.column_stride) = *from++;
+            *(unaligned_real *)(to + (ptrdiff_t)column * tile.column_stride) = *from++;
     }
 }
 

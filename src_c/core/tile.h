@@ -5,18 +5,20 @@
 
 #include <stddef.h>
 
-/* Tiles of all operands fit in the first two caches together. */
+/* With this size, the tiles of all operands fit in the level 1 and level 2 caches together. */
 enum { FDL_TILE_BYTES = 16384 };
 
 typedef struct {
-    char *data;
+    char *data;                          /* May be unaligned, and so may the strides. */
     ptrdiff_t row_stride, column_stride; /* In bytes. */
     size_t rows, columns;
 } fdl_tile;
 
 typedef struct {
-    /* Indexed by the tile's precision; the buffer has the table's. */
+    /* Copies a tile into the buffer. The index is the tile's precision, and the buffer has the
+     * precision that this table was compiled for. */
     void (*pack[2])(char *buffer, const fdl_tile *tile);
+    /* Copies the buffer back into a tile of the same precision. */
     void (*unpack)(const char *buffer, const fdl_tile *tile);
 } fdl_tile_loops;
 

@@ -1,5 +1,5 @@
-/* Elementwise updates of a parameter and its state, and the read of a gradient that precedes them.
- */
+/* Elementwise updates of a parameter and its state, and the norm of a gradient.
+ * The arrays are contiguous, and may lie at any address: they need no alignment. */
 #ifndef FDL_OPTIM_H
 #define FDL_OPTIM_H
 
@@ -15,20 +15,22 @@ enum { FDL_SGD, FDL_RMSPROP, FDL_ADAM, FDL_AVERAGE, FDL_FORMULAS };
  *   Adam       m              v          max_v
  *   average    residual
  *
- * The average, FDL_PARAM plus any residual, moves towards FDL_GRAD by take1, which is 1 - keep1.
+ * For FDL_AVERAGE, the average is FDL_PARAM plus the residual, if there is one. It moves the
+ * fraction weight1 of the way to FDL_GRAD, and decay1 is 1 - weight1.
  */
-enum { FDL_PARAM, FDL_GRAD, FDL_STATE, FDL_OPERANDS = FDL_STATE + 3 };
+enum { FDL_STATE_SLOTS = 3 };
+enum { FDL_PARAM, FDL_GRAD, FDL_STATE, FDL_OPERANDS = FDL_STATE + FDL_STATE_SLOTS };
 
 /* Prepared once per step. Each is rounded once, to the arrays' precision. */
 typedef struct {
-    double grad_scale;   /* Clipping factor, negated to maximize. */
-    double weight_decay; /* Coupled: grad += weight_decay * param. */
-    double shrink;       /* Decoupled: param *= shrink. */
-    double keep1, take1; /* first moment or velocity = keep1 * itself + take1 * grad */
-    double keep2, take2; /* second moment = keep2 * itself + take2 * grad^2 */
+    double grad_scale;      /* Clipping factor, negated to maximize. */
+    double weight_decay;    /* Coupled: grad += weight_decay * param. */
+    double shrink;          /* Decoupled: param *= shrink. */
+    double decay1, weight1; /* first moment or velocity = decay1 * itself + weight1 * grad */
+    double decay2, weight2; /* second moment = decay2 * itself + weight2 * grad^2 */
     double nesterov_velocity, nesterov_grad; /* The look-ahead; off if nesterov_velocity is 0. */
     double eps_inside, root_scale, eps;      /* sqrt(moment + eps_inside) * root_scale + eps */
-    double rate;
+    double rate;                             /* param -= rate * direction */
 } fdl_scalars;
 
 /* The norm is peak * sqrt(squares), a form that cannot overflow. A NaN makes both NaN. */

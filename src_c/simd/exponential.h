@@ -9,7 +9,7 @@ typedef struct {
     vec power, rest;
 } exponential_parts;
 
-/* Beyond this in either direction, e^x leaves the normal numbers. */
+/* For |x| beyond this, e^x is close to overflowing or to being subnormal. */
 #define EXPONENT_LIMIT ((real)((REAL_MAX_EXP - 3) * 0.6931471805599453))
 
 INLINE exponential_parts split_exponential(vec x) {
@@ -22,7 +22,7 @@ INLINE exponential_parts split_exponential(vec x) {
     const double ln2_low = 0x1.62e42feep-1 - ln2_high + 0x1.a39ef35793c76p-33;
     vec r = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
 
-    /* Taylor's series, to where |r| <= ln(2)/2 leaves nothing more to add. */
+    /* Taylor's series, with enough terms for full precision at |r| <= ln(2)/2. */
     static const double factorial[] = {
         1, 1, 2, 6, 24, 120, 720, 5040, 40320, 362880, 3628800, 39916800, 479001600, 6227020800};
     enum { DEGREE = FDL_REAL_BITS == 32 ? 7 : 13 };
@@ -33,7 +33,7 @@ INLINE exponential_parts split_exponential(vec x) {
     return (exponential_parts){power, multiply_add(series, r * r, r)};
 }
 
-/* 0 where the result would be about subnormal, and infinite where it would about overflow. */
+/* Gives 0 below -EXPONENT_LIMIT, and infinity above EXPONENT_LIMIT. */
 INLINE vec exponential(vec x) {
     exponential_parts e = split_exponential(x);
     vec value = zero_where(x < -EXPONENT_LIMIT, multiply_add(e.power, e.rest, e.power));
@@ -46,8 +46,8 @@ INLINE vec sigmoid(vec x) {
 
 INLINE vec hyperbolic_tangent(vec x) {
     exponential_parts e = split_exponential(x + x);
-    vec less_one = multiply_add(e.power, e.rest, e.power - 1);
-    return less_one / (less_one + 2);
+    vec exp_minus_one = multiply_add(e.power, e.rest, e.power - 1);
+    return exp_minus_one / (exp_minus_one + 2);
 }
 
 #endif

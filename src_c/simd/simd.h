@@ -63,6 +63,10 @@ typedef int64_t real_bits;
 
 #define LANES (VECTOR_BYTES / sizeof(real))
 
+/* A value at any address. Tensors that are mapped from a file often lie at odd offsets, and
+ * reaching those through a plain `real *` would be undefined behaviour. */
+typedef real unaligned_real __attribute__((aligned(1)));
+
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real_bits mask __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -81,7 +85,7 @@ INLINE double power_of_2(int exponent) {
     return from_bits((uint64_t)(exponent + DBL_MAX_EXP - 1) << (DBL_MANT_DIG - 1));
 }
 
-/* A normal power of 2 that brings a finite `size` above 0 as near to 1 as one can. */
+/* The normal power of 2 nearest to 1 / size, for a finite `size` above 0. */
 INLINE real reciprocal_power(double size) {
     return power_of_2((int)fmax(2 - REAL_MAX_EXP, fmin(REAL_MAX_EXP - 2, -ilogb(size))));
 }
@@ -99,7 +103,7 @@ INLINE mask first_lanes(size_t count) {
 }
 
 /* Reads `count` values, 1 to LANES, and no byte past them. The other lanes are 0. */
-INLINE vec load(const real *from, size_t count) {
+INLINE vec load(const unaligned_real *from, size_t count) {
     vec value = {0};
     if (__builtin_constant_p(count) && count == LANES) {
         memcpy(&value, from, sizeof value);
@@ -116,7 +120,7 @@ INLINE vec load(const real *from, size_t count) {
     return value;
 }
 
-INLINE void store(real *to, vec value, size_t count) {
+INLINE void store(unaligned_real *to, vec value, size_t count) {
     if (__builtin_constant_p(count) && count == LANES) {
         memcpy(to, &value, sizeof value);
         return;
@@ -146,8 +150,8 @@ INLINE void finish_streaming(void) {
 #endif
 }
 
-/* How many values lie before the next vector boundary. */
-INLINE size_t until_aligned(const real *address) {
+/* How many whole values lie before the next vector boundary. */
+INLINE size_t until_aligned(const unaligned_real *address) {
     return -(uintptr_t)address % VECTOR_BYTES / sizeof(real);
 }
 
@@ -171,7 +175,7 @@ INLINE vec root(vec value) {
 #endif
 }
 
-/* A NaN in `value` comes through; one in `floor` may not. */
+/* The larger of the two. A NaN in `value` gives NaN; one in `floor` may be ignored. */
 INLINE vec at_least(vec value, vec floor) {
 #ifdef X86
     return X86(max)(floor, value);
@@ -180,7 +184,7 @@ INLINE vec at_least(vec value, vec floor) {
 #endif
 }
 
-/* Says nothing certain if a lane is NaN. */
+/* The result is unspecified if a lane is NaN. */
 INLINE real largest_lane(vec value) {
 #if defined(__AVX512F__)
     return X86(reduce_max)(value);
@@ -192,7 +196,8 @@ INLINE real largest_lane(vec value) {
 #endif
 }
 
-/* a * b + c, rounded once where the ISA can: not for results promised bit for bit. */
+/* a * b + c, fused where the ISA can. Its rounding thus depends on the ISA, so do not use it for
+ * results that must equal the reference bit for bit. */
 INLINE vec multiply_add(vec a, vec b, vec c) {
 #if defined(NEON)
     return NEON(fmaq)(c, a, b);
@@ -203,7 +208,7 @@ INLINE vec multiply_add(vec a, vec b, vec c) {
 #endif
 }
 
-/* Adds each lane to its own float64 total, and returns what rounding left out. */
+/* Adds each lane to its own float64 total, and returns the rounding errors of doing so. */
 INLINE vec add_lanes(double *restrict totals, vec value) {
 #if FDL_REAL_BITS == 64
     vec before = load(totals, LANES), after = before + value;

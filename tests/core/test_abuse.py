@@ -18,7 +18,7 @@ from tests.checks import run_python
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 
-def oddities():
+def odd_values():
     yield from (
         None,
         True,
@@ -100,7 +100,7 @@ def test_any_value_for_any_argument(index):
     parameters = inspect.signature(function).parameters.values()
     named = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
     function(*good, **keywords)
-    for odd in oddities():
+    for odd in odd_values():
         attempts = [([*good[:k], odd, *good[k + 1 :]], keywords) for k in range(len(good))]
         for arguments, options in attempts + [(good, keywords | {name: odd}) for name in named]:
             with any_error():
@@ -130,7 +130,7 @@ def tampered(state):
     """Each state that differs from this one by one odd value, at any depth."""
     for key in state if isinstance(state, dict) else range(len(state)):
         inner = tampered(state[key]) if isinstance(state[key], dict | list) else []
-        for value in [*oddities(), *inner]:
+        for value in [*odd_values(), *inner]:
             changed = copy.copy(state)
             changed[key] = value
             yield changed
@@ -154,7 +154,7 @@ def test_any_value_anywhere_in_a_state(index):
             use(victim)
 
 
-def test_arrays_changed_behind_an_objects_back():
+def test_arrays_that_were_resized_or_locked_later_are_refused():
     changes = [
         lambda array: array.resize(array.size + 5, refcheck=False),
         lambda array: array.resize(1, array.size),

@@ -43,7 +43,6 @@ def test_a_read_only_gradient_is_left_alone():
         (np.ones(2, complex), TypeError, "float32 or float64"),
         (np.ma.ones(2), TypeError, "masked"),
         (READABLE["read_only"](np.ones(2)), ValueError, "read-only"),
-        (READABLE["unaligned"](np.ones(2)), ValueError, "aligned"),
         (READABLE["byte_swapped"](np.ones(2)), ValueError, "byte order"),
         (np.lib.stride_tricks.as_strided(np.ones(1), (2,), (0,)), ValueError, "overlap"),
         (np.lib.stride_tricks.as_strided(np.ones(3), (2, 2), (8, 8)), ValueError, "overlap"),
@@ -70,7 +69,7 @@ def test_what_cannot_be_written_in_place_is_refused(param, error, message):
         ([np.ma.ones(1)] * 2, TypeError),
     ],
 )
-def test_all_is_checked_before_anything_is_written(grad, error):
+def test_everything_is_checked_before_anything_is_written(grad, error):
     params = [np.ones(2), np.ones(2)]
     with pytest.raises(error, match=r"grads\[1\]"):
         fastdl.SGD(params, 1).step([np.ones(2), grad])
@@ -98,7 +97,7 @@ def test_overlapping_parameters_are_refused_by_name():
         assert "params[2]" in str(refusal.value)
 
 
-def test_an_overlap_is_found_behind_other_arrays():
+def test_an_overlap_is_found_between_arrays_that_are_not_neighbours():
     b = np.ones(20)
     with pytest.raises(ValueError, match="shares memory"):
         fastdl.Adam([b[::19], b[3:5], b[7:9], b[18:]])
@@ -121,7 +120,7 @@ def test_a_gradient_may_be_its_own_parameter_but_no_other():
     assert (a == 0.5).all()
 
 
-def test_state_must_be_apart_and_alike():
+def test_state_must_have_its_own_memory_and_match_the_parameter():
     param, m, v = np.ones((3, 4))
     for grad, first, second in [(v[::-1], m, v), (param[::-1], m, v), (v, m, m), (v, param, m)]:
         with pytest.raises(ValueError, match="shares memory"):

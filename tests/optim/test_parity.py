@@ -53,10 +53,23 @@ def test_every_length_and_offset(form, isa, dtype, rng):
             assert (arena == 7).all()
 
 
+@every_loop
+@pytest.mark.parametrize("offset", [1, 2, 3, 61, 63])
+def test_unaligned_arrays_are_updated_in_place(form, offset, isa, dtype, rng):
+    for length in (1, 7, 16, 67, 20_000):
+        expected = rng.uniform(1, 2, (5, length)).astype(dtype)
+        memory = bytearray(offset + expected.nbytes + 64)
+        arrays = np.ndarray(expected.shape, dtype, memory, offset)
+        arrays[...] = expected
+        for module, (param, grad, *state) in [(fastdl, arrays), (reference, expected)]:
+            form.update(module, param, grad, dict(zip(form.state_names, state, strict=False)), 3)
+        assert memory == bytes(offset) + expected.tobytes() + bytes(64)
+
+
 @given(
     form=st.sampled_from(list(FORMS.values())),
     shape=awkward.shapes(),
-    layouts=st.lists(awkward.writable, min_size=4, max_size=4),
+    layouts=st.lists(awkward.updatable, min_size=4, max_size=4),
     grad_layout=awkward.readable,
     grad_dtype=st.sampled_from(["f4", "f8", "f2", "i2"]),
     rng=awkward.generators,

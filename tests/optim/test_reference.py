@@ -27,8 +27,8 @@ def rmsprop(
     s, g, lr, t, eps=1e-8, eps_inside_root=True, centered=False, momentum=0, lr_in_velocity=False
 ):
     s["s"], s["a"] = 0.9 * s["s"] + 0.1 * g**2, 0.9 * s["a"] + 0.1 * g
-    spread = s["s"] - centered * s["a"] ** 2
-    scaled = g / ((spread + eps) ** 0.5 if eps_inside_root else spread**0.5 + eps)
+    second_moment = s["s"] - centered * s["a"] ** 2
+    scaled = g / ((second_moment + eps) ** 0.5 if eps_inside_root else second_moment**0.5 + eps)
     s["u"] = momentum * s["u"] + (lr * scaled if lr_in_velocity else scaled)
     return s["u"] if lr_in_velocity else lr * s["u"]
 

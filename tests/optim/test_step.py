@@ -15,7 +15,7 @@ def ones(*shape):
 
 
 @pytest.mark.parametrize(("lr_in_velocity", "expected"), [(False, -1.19), (True, -2.0)])
-def test_the_velocity_forms_part_when_the_rate_changes(lr_in_velocity, expected):
+def test_the_velocity_forms_differ_when_the_rate_changes(lr_in_velocity, expected):
     param = 0 * ones(1)
     optimizer = fastdl.SGD(param, 1, momentum=0.9, lr_in_velocity=lr_in_velocity)
     optimizer.step([1])
@@ -24,7 +24,7 @@ def test_the_velocity_forms_part_when_the_rate_changes(lr_in_velocity, expected)
     assert param[0] == pytest.approx(expected)
 
 
-def test_one_minus_beta_is_formed_in_double():
+def test_one_minus_beta_is_computed_in_float64():
     param = 0 * ones(1)
     optimizer = fastdl.Adam(param, 0.5, beta2=0.99999999)
     optimizer.step([1])
@@ -117,7 +117,7 @@ def test_decay_nests_like_the_parameters():
     assert_same_bits(params, {"W": [ones(1) / 2, ones(1) / 2], "b": ones(1)})
 
 
-def test_follows_a_replaced_array():
+def test_an_array_that_replaces_a_parameter_is_updated():
     params = {"W": ones(2, 3)}
     optimizer, old = fastdl.SGD(params, 1, momentum=0.5), params["W"]
     params["W"] = np.asfortranarray(5 * old)
