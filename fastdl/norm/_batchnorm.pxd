@@ -1,10 +1,10 @@
 from numpy cimport ndarray
 
-from fastdl.norm._normalize cimport Vector
+from fastdl.norm._fingerprint cimport Fingerprint
 
 
-# The rank and dtype of a per-feature array, which its gradient takes too.
-cdef struct Form:
+# The rank and dtype of gamma or beta, which its gradient takes too.
+cdef struct GradientType:
     int ndim, typenum
 
 
@@ -13,8 +13,7 @@ cdef class Saved:
     cdef int axis
     cdef double eps
     cdef bint relu, frozen
-    cdef Form gamma_form, beta_form
+    cdef GradientType dgamma_type, dbeta_type
+    cdef bint has_fingerprint
+    cdef Fingerprint fingerprint
     cdef readonly Py_ssize_t count
-
-    cdef ndarray row(self, int index)
-    cdef ndarray room_for_gradient(self, ndarray array, Form form, Vector* vector)

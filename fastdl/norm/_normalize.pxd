@@ -1,64 +1,37 @@
-from libc.string cimport memcpy
+from libc.stdint cimport uint32_t
 
-from fastdl._core.loops cimport FDL_FLOAT32, fdl_isa
-from fastdl.norm._partition cimport Plan
+from fastdl._core.loops cimport fdl_isa
+from fastdl.norm._partition cimport Partition
+from fastdl.norm._vector cimport Vector
 
 
-cdef enum Direction:
-    FORWARD  # With the statistics of the batch.
-    FORWARD_FROZEN
-    BACKWARD
-    BACKWARD_FROZEN
-
-# The rows of the float64 table that forward leaves for backward.
+# The rows of the float64 table that forward saves for backward. It has one column per feature.
+# RESIDUAL is what rounding the mean to float64 left out.
 cdef enum:
     MEAN, VAR, RESIDUAL, GAMMA, BETA, TABLE_ROWS
 
-# One number per feature.
-cdef struct Vector:
-    char* data  # NULL where it was not given.
-    Py_ssize_t stride
-    int precision
-
-cdef struct Job:
-    Direction direction
-    # Packed arrays of shape (rows, features, run). With no `out`, only statistics are taken.
+# One forward or backward pass.
+cdef struct BatchNormJob:
+    # Packed arrays of shape (rows, features, run).
     const char* x
-    const char* dy
-    char* out
+    const char* dy  # NULL in the forward direction.
+    char* out  # Takes y or dx. If it is NULL, only the statistics are taken.
     size_t rows, features, run
     int precision
     double eps
     bint relu
-    Vector given[<int>TABLE_ROWS]
-    double* table  # NULL to keep none.
+    bint frozen  # Whether the statistics are given, and not taken from the batch.
+    Vector given[<int>TABLE_ROWS]  # Forward's arguments, by their rows in the table.
+    double* table  # Forward fills it, unless it is NULL, and backward reads it.
     Vector dgamma, dbeta  # Packed.
+    bint overwrites_gradients  # Whether those two hold values that a failure must leave alone.
+    # With `takes_checksum`, forward sets `checksum`, and backward must find `expected_checksum`.
+    bint takes_checksum
+    uint32_t checksum, expected_checksum
     # Set by `normalize`.
-    Plan plan
-    const fdl_isa* loops
+    Partition plan
+    const fdl_isa* isa
     bint out_of_memory, out_of_range
 
 
-cdef int normalize(Job* job) except -1
-
-
-# These two copy bytes, because a vector need not be aligned. Each copy compiles to one move.
-
-cdef inline double value_at(Vector vector, Py_ssize_t index) noexcept nogil:
-    cdef const char* address = vector.data + index * vector.stride
-    cdef float narrow
-    cdef double wide
-    if vector.precision == FDL_FLOAT32:
-        memcpy(&narrow, address, sizeof(float))
-        return narrow
-    memcpy(&wide, address, sizeof(double))
-    return wide
-
-
-cdef inline void set_value_at(Vector vector, Py_ssize_t index, double value) noexcept nogil:
-    cdef char* address = vector.data + index * vector.stride
-    cdef float narrow = <float>value
-    if vector.precision == FDL_FLOAT32:
-        memcpy(address, &narrow, sizeof(float))
-    else:
-        memcpy(address, &value, sizeof(double))
+cdef int normalize(BatchNormJob* job) except -1

@@ -7,7 +7,8 @@ from libc.math cimport fabs
 from fastdl._core.arrays cimport precision_of, writable_array
 from fastdl._core.loops cimport FDL_FLOAT32
 from fastdl.norm._batchnorm cimport Saved
-from fastdl.norm._normalize cimport MEAN, VAR, Vector, set_value_at, value_at
+from fastdl.norm._normalize cimport MEAN, VAR
+from fastdl.norm._vector cimport Vector, set_value_at, value_at
 
 cnp.import_array()
 

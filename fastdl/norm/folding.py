@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastdl import caffe
 from fastdl._core.arrays import as_floats
 from fastdl.init import Layout
 from fastdl.init._draw import weight_axes
 from fastdl.norm._batchnorm import inference
-from fastdl.norm.layer import BatchNorm
+from fastdl.norm.base import AffineMap, Layer
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -21,40 +20,42 @@ if TYPE_CHECKING:
 
 
 def fold_batchnorm(
-    weight: ArrayLike,
-    bias: ArrayLike | None,
-    layer: BatchNorm | caffe.BatchNorm | Sequence[caffe.BatchNorm | caffe.Scale],
-    *,
-    layout: Layout,
+    weight: ArrayLike, bias: ArrayLike | None, layer: Layer | Sequence[Layer], *, layout: Layout
 ) -> tuple[Array, Array]:
-    """A new weight and bias that do the work of the old ones followed by `layer` in inference.
+    """Returns a new weight and bias that do the work of the old ones and of the layer after them.
 
-    A layer's fused ReLU cannot be folded: apply it to the new output.
+    The layer is taken as it is in inference. Its ReLU, if it has one, cannot be folded: apply that
+    to the new output yourself.
 
     Args:
-        weight: Of a dense layer or a convolution.
-        bias: Of shape (out,), or weight's rank with ones elsewhere, which the new bias keeps.
-            None for none.
-        layer: A `BatchNorm`, or Caffe's `(BatchNorm, Scale)`, or Caffe's `BatchNorm` alone.
+        weight: The weight of a dense layer or a convolution.
+        bias: Its bias, or None if it has none. The shape is (out,), or has the weight's rank with
+            ones on the other axes. The new bias has the same shape.
+        layer: A `BatchNorm`, a `caffe.BatchNorm`, or the pair `(caffe.BatchNorm, caffe.Scale)`.
         layout: "out_in" for weights of shape (out, in, ...), or "in_out" for (..., in, out).
 
-    >>> bn = fastdl.BatchNorm(1, eps=0)
-    >>> bn.running_mean, bn.running_var = [6.0], [4.0]
-    >>> fastdl.fold_batchnorm([[8.0], [2.0]], None, bn, layout="in_out")
-    (array([[4.],
-           [1.]]), array([-3.]))
+    Examples:
+        >>> bn = fastdl.BatchNorm(1, eps=0)
+        >>> bn.running_mean, bn.running_var = [6.0], [4.0]
+        >>> fastdl.fold_batchnorm([[8.0], [2.0]], None, bn, layout="in_out")
+        (array([[4.],
+               [1.]]), array([-3.]))
     """
     gamma, beta, mean, var, eps = _affine_map(layer)
+    if mean is None or var is None:
+        raise _not_foldable(layer)
     weight = as_floats(weight, "weight")
     _, axis = weight_axes(weight.ndim, layout)
-    if weight.shape[axis] != len(mean):
+    outputs = weight.shape[axis]
+    if outputs != len(mean):
         raise ValueError(
-            f"weight, of shape {weight.shape} in layout {layout!r}, has {weight.shape[axis]} "
-            f"outputs, but the layer has {len(mean)} features"
+            f"weight, of shape {weight.shape} in layout {layout!r}, has {outputs} outputs, "
+            f"but the layer has {len(mean)} features"
         )
-    bias = None if bias is None else as_floats(bias, "bias")
-    if bias is not None and not bias.size == max(bias.shape, default=0) == len(mean):
-        raise ValueError(f"bias has shape {bias.shape}, but weight has {len(mean)} outputs")
+    if bias is not None:
+        bias = as_floats(bias, "bias")
+        if bias.size != outputs or outputs not in bias.shape:
+            raise ValueError(f"bias has shape {bias.shape}, but weight has {outputs} outputs")
     return fold_arrays(weight, bias, axis, gamma, beta, mean, var, eps)
 
 
@@ -68,26 +69,25 @@ def fold_arrays(
     var: Array,
     eps: float,
 ) -> tuple[Array, Array]:
-    """The weight, scaled along `axis`, and what BatchNorm makes of the bias."""
+    """Returns the weight scaled along `axis`, and the bias passed through the BatchNorm."""
     zeros = np.zeros(len(mean), weight.dtype)
-    row = zeros[None] if bias is None else bias.reshape(1, -1)
-    shift = inference(row, gamma, beta, mean, var, 1, eps, False, None)
-    scaled = inference(weight, gamma, None, zeros, var, axis, eps, False, None)
-    return scaled, shift[0] if bias is None else shift.reshape(bias.shape)
+    if bias is None:
+        bias = zeros
+    new_bias = inference(bias.reshape(1, -1), gamma, beta, mean, var, axis=1, eps=eps)
+    new_weight = inference(weight, gamma, beta=None, mean=zeros, var=var, axis=axis, eps=eps)
+    return new_weight, new_bias.reshape(bias.shape)
 
 
-def _affine_map(layer: object) -> tuple[Array | None, Array | None, Array, Array, float]:
+def _affine_map(layer: object) -> AffineMap:
     match layer:
-        case BatchNorm():
-            return *layer._affine_map(), layer.eps
-        case caffe.BatchNorm():
-            return None, None, layer.mean, layer.var, layer.eps
-        case (caffe.BatchNorm() as norm, caffe.Scale() as scale):
-            return (
-                scale.gamma,
-                scale.beta if scale.bias_term else None,
-                norm.mean,
-                norm.var,
-                norm.eps,
-            )
-    raise TypeError(f"layer must be a BatchNorm, or Caffe's (BatchNorm, Scale), not {layer!r}")
+        case Layer():
+            return layer._affine_map()
+        case (Layer() as first, Layer() as second):
+            norm, scale = first._affine_map(), second._affine_map()
+            if norm.gamma is None and scale.mean is None:
+                return norm._replace(gamma=scale.gamma, beta=scale.beta)
+    raise _not_foldable(layer)
+
+
+def _not_foldable(layer: object) -> TypeError:
+    return TypeError(f"layer must be a BatchNorm, or Caffe's (BatchNorm, Scale), not {layer!r}")

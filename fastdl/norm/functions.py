@@ -1,8 +1,7 @@
 """Batch normalization (Ioffe and Szegedy, 2015), as functions.
 
-x has any shape of 2 or more dimensions, with C features along `axis`. gamma, beta, mean and var
-have shape (C,), or x's rank with ones elsewhere. Outputs keep x's memory order. Forward saves the
-statistics, copies of gamma and beta, and a reference to x; backward recomputes the rest.
+x has 2 or more dimensions, with C features along `axis`. gamma, beta, mean and var have shape (C,),
+or x's rank with ones on the other axes. Outputs keep x's memory order.
 """
 
 from __future__ import annotations
@@ -31,27 +30,34 @@ def batchnorm_forward(
     var: ArrayLike | None = None,
     out: Array | None = None,
 ) -> tuple[Array, Saved]:
-    """y = gamma·(x - mean)/√(var + eps) + beta, with the batch's mean and biased variance.
+    """Normalizes each feature with the batch's mean and biased variance.
+
+        y = gamma·(x - mean)/√(var + eps) + beta
 
     Args:
-        x: The batch. It must stay unchanged until backward.
-        gamma: The scale, 1 by default.
+        x: The batch, with 2 or more dimensions and C features. Backward reads it again, and raises
+            an error if it has changed.
+        gamma: The scale, 1 by default. Like beta, mean and var, it has shape (C,), or x's rank
+            with ones on the other axes.
         beta: The shift, 0 by default.
-        axis: The axis of the features. With one example per column it is 0 here, and 1 in
-            `Batches`.
+        axis: The axis of the features: 1 for (N, C) and NCHW, -1 for NHWC, and 0 if each example
+            is a column.
+        eps: Added to the variance before its square root is taken.
         relu: Whether to apply max(y, 0) in the same pass. Backward then includes it.
-        mean: With `var`, frozen statistics to use instead, which backward treats as constants.
+        mean: A frozen mean to use in place of the batch's. Backward treats it as a constant.
+        var: A frozen variance. Give both `mean` and `var`, or neither.
         out: Where to write y. It must not overlap x.
 
     Returns:
         y, and what backward needs. `saved.mean` and `saved.var` are the statistics, in float64.
 
-    >>> y, saved = fastdl.batchnorm_forward([[1.0, 10.0], [3.0, 30.0]], eps=0)
-    >>> y
-    array([[-1., -1.],
-           [ 1.,  1.]])
-    >>> saved.mean, saved.var
-    (array([ 2., 20.]), array([  1., 100.]))
+    Examples:
+        >>> y, saved = fastdl.batchnorm_forward([[1.0, 10.0], [3.0, 30.0]], eps=0)
+        >>> y
+        array([[-1., -1.],
+               [ 1.,  1.]])
+        >>> saved.mean, saved.var
+        (array([ 2., 20.]), array([  1., 100.]))
     """
     return forward(x, gamma, beta, axis, eps, relu, mean, var, out)
 
@@ -59,20 +65,31 @@ def batchnorm_forward(
 def batchnorm_backward(
     dy: ArrayLike, saved: Saved, *, out: Array | None = None
 ) -> tuple[Array, Array, Array]:
-    """The gradients dx, dgamma and dbeta, from the gradient for forward's y.
+    """Computes the gradients with respect to x, gamma and beta.
 
     With n values per feature, r = 1/√(var + eps) and x̂ = (x - mean)·r:
 
         dbeta = Σdy    dgamma = Σdy·x̂    dx = gamma·r·(dy - dbeta/n - x̂·dgamma/n)
 
-    With frozen statistics, dx = gamma·r·dy. Each result has the shape and dtype of its array, and
-    dgamma and dbeta are returned even where forward had no gamma or beta. `out` takes dx, and may
-    be `dy` itself.
+    With frozen statistics, dx = gamma·r·dy.
 
-    >>> _, saved = fastdl.batchnorm_forward([[1.0], [3.0]], [2.0], mean=[0], var=[4], eps=0)
-    >>> dx, dgamma, dbeta = fastdl.batchnorm_backward([[1.0], [1.0]], saved)
-    >>> dx.ravel(), dgamma, dbeta
-    (array([1., 1.]), array([2.]), array([2.]))
+    Args:
+        dy: The gradient with respect to forward's y.
+        saved: The second result of `batchnorm_forward`. It can be used any number of times.
+        out: Where to write dx. It may be `dy` itself.
+
+    Returns:
+        dx, dgamma and dbeta, each with the shape and dtype of its array. The last two are returned
+            even if forward had no gamma or beta.
+
+    Raises:
+        RuntimeError: x has changed since the forward pass.
+
+    Examples:
+        >>> _, saved = fastdl.batchnorm_forward([[1.0], [3.0]], [2.0], mean=[0], var=[4], eps=0)
+        >>> dx, dgamma, dbeta = fastdl.batchnorm_backward([[1.0], [1.0]], saved)
+        >>> dx.ravel(), dgamma, dbeta
+        (array([1., 1.]), array([2.]), array([2.]))
     """
     return backward(dy, saved, out)
 
@@ -89,9 +106,22 @@ def batchnorm_inference(
     relu: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """`batchnorm_forward` with given statistics and nothing saved. `out` may be `x` itself.
+    """Returns x normalized with the given statistics, and saves nothing for backward.
 
-    >>> fastdl.batchnorm_inference([[5.0, -3.0]], None, None, [1, 1], [4, 4], eps=0, relu=True)
-    array([[2., 0.]])
+    Args:
+        x: The batch, with 2 or more dimensions and C features.
+        gamma: The scale, or None for 1. Like beta, mean and var, it has shape (C,), or x's rank
+            with ones on the other axes.
+        beta: The shift, or None for 0.
+        mean: The mean of each feature.
+        var: The variance of each feature.
+        axis: The axis of the features.
+        eps: Added to the variance before its square root is taken.
+        relu: Whether to apply max(y, 0) in the same pass.
+        out: Where to write the result. It may be `x` itself.
+
+    Examples:
+        >>> fastdl.batchnorm_inference([[5.0, -3.0]], None, None, [1, 1], [4, 4], eps=0, relu=True)
+        array([[2., 0.]])
     """
     return inference(x, gamma, beta, mean, var, axis, eps, relu, out)

@@ -25,6 +25,7 @@ class Saved(NamedTuple):
 
 
 def _floats(values: ArrayLike) -> Array:
+    """The values in float32 if that can hold their dtype, and otherwise in float64."""
     array = np.asarray(values)
     narrow = np.can_cast(array.dtype, np.float32)
     return array.astype(np.float32 if narrow else np.float64, copy=False)
@@ -37,6 +38,7 @@ def _by_feature(x: Array, axis: int) -> Array:
 
 
 def _like_x(rows: Array, saved: Saved, out: Array | None) -> Array:
+    """Undoes `_by_feature`, into `out` or into a new array with x's dtype and memory order."""
     out = np.empty_like(saved.x) if out is None else out
     by_feature = np.moveaxis(out, saved.axis, 0)
     by_feature[...] = rows.reshape(by_feature.shape)
@@ -73,7 +75,8 @@ def batchnorm_forward(
     frozen = mean is not None
     if mean is None or var is None:
         mean, var = rows.mean(axis=1), rows.var(axis=1)
-    saved = Saved(x, gamma, beta, _column(mean)[:, 0], _column(var)[:, 0], axis, eps, relu, frozen)
+    mean, var = _column(mean).ravel(), _column(var).ravel()
+    saved = Saved(x, gamma, beta, mean, var, axis, eps, relu, frozen)
     _, _, y = _normalize(rows, saved)
     return _like_x(np.maximum(y, 0) if relu else y, saved, out), saved
 

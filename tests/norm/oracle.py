@@ -7,6 +7,23 @@ import fastdl
 # In units of rounding: the dtype's eps, times the size of the terms that make up the result.
 UNITS = 4
 
+# These cover columns, folded rows, short and long runs, groups, parts and cut runs.
+SHAPES_OF_EVERY_PARTITION = [
+    (64, 100),
+    (2, 5000),
+    (4099, 3),
+    (100_003, 7),
+    (700, 1030),
+    (300_000, 1),
+    (9, 300, 2, 2),
+    (2001, 5, 3, 5),
+    (19, 70, 7, 7),
+    (5, 3, 33, 33),
+    (3000, 2, 49),
+    (1, 2, 150_001),
+    (2, 3, 4, 5, 6),
+]
+
 
 def assert_within_bounds(x, gamma, beta, dy, axis=1, eps=1e-5, relu=False, layout=np.asarray):
     y, saved = fastdl.batchnorm_forward(layout(x), gamma, beta, axis=axis, eps=eps, relu=relu)

@@ -6,28 +6,11 @@ from hypothesis import strategies as st
 import fastdl
 from tests import awkward
 from tests.checks import assert_same_bits
-from tests.norm.oracle import assert_within_bounds, problem
-
-# One or more of each plan: columns, folded rows, short and long runs, groups, parts and cut runs.
-SHAPES = [
-    (64, 100),
-    (2, 5000),
-    (4099, 3),
-    (100_003, 7),
-    (700, 1030),
-    (300_000, 1),
-    (9, 300, 2, 2),
-    (2001, 5, 3, 5),
-    (19, 70, 7, 7),
-    (5, 3, 33, 33),
-    (3000, 2, 49),
-    (1, 2, 150_001),
-    (2, 3, 4, 5, 6),
-]
+from tests.norm.oracle import SHAPES_OF_EVERY_PARTITION, assert_within_bounds, problem
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_every_plan(shape, isa, dtype, rng):
+@pytest.mark.parametrize("shape", SHAPES_OF_EVERY_PARTITION, ids=str)
+def test_every_partition(shape, isa, dtype, rng):
     assert_within_bounds(*problem(rng, shape, dtype), relu=len(shape) % 2 == 0)
 
 
@@ -133,7 +116,7 @@ def test_outputs_too_large_for_the_cache(shape, isa, rng):
     np.testing.assert_allclose(y, x, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("shape", [*SHAPES, (600, 9000)], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES_OF_EVERY_PARTITION, (600, 9000)], ids=str)
 def test_threads_do_not_change_a_bit(shape, rng):
     x, gamma, beta, dy = problem(rng, shape, np.float32)
     results = []

@@ -33,7 +33,7 @@ def test_per_feature_arrays_have_any_layout(layout, dtype, rng):
     )
 
 
-def test_saved_is_safe_from_later_changes(rng):
+def test_backward_ignores_later_changes_to_the_parameters_and_the_shape_of_x(rng):
     x, gamma, beta, dy = problem(rng, (6, 4), np.float32)
     _, saved = fastdl.batchnorm_forward(x, gamma, beta, relu=True)
     expected = fastdl.batchnorm_backward(dy, saved)
@@ -95,7 +95,7 @@ def test_backward_checks_its_arguments():
             fastdl.batchnorm_backward(y, wrong)
 
 
-def test_one_value_per_feature_names_the_mend():
+def test_one_value_per_feature_is_refused_with_advice():
     with pytest.raises(ValueError, match="merge_last"):
         fastdl.batchnorm_forward(np.ones((1, 3)))
     assert fastdl.batchnorm_forward([[3.0]], mean=[1], var=[4], eps=0)[0] == 1

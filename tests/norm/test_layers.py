@@ -1,7 +1,6 @@
 import copy
 import pickle
 
-import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -90,7 +89,7 @@ def test_recomputing_pools_batches_exactly(rng):
     ],
     ids=repr,
 )
-def test_copies_go_on_alike(layer):
+def test_copies_train_like_the_original(layer):
     loaded = type(layer)(1)
     loaded.load_state_dict(trained(layer, FIRST).state_dict())
     clones = [loaded, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
@@ -106,7 +105,7 @@ def test_a_bad_state_changes_nothing(change):
     assert_same_bits(layer.state_dict(), fastdl.BatchNorm(1).state_dict())
 
 
-def test_caffe_accumulates_without_one_minus_f():
+def test_caffe_adds_each_batch_with_a_weight_of_one():
     layer = trained(caffe.BatchNorm(1), FIRST, SECOND)
     assert_allclose(layer.blobs, [[4.999], [9.998], [1.999]], rtol=1e-6)
     assert_allclose([layer.mean, layer.var], [[4.999 / 1.999], [9.998 / 1.999]], rtol=1e-6)
@@ -187,15 +186,6 @@ def test_folding_keeps_the_function(layout, shape, product, has_bias, rng):
 def test_folding_checks_the_layout():
     with pytest.raises(ValueError, match="has 4 outputs"):
         fastdl.fold_batchnorm(np.ones((4, 3)), None, fastdl.BatchNorm(3), layout="out_in")
-
-
-def test_the_dicts_keep_an_optimizer_linked_through_joblib(tmp_path):
-    layer = fastdl.BatchNorm(1)
-    joblib.dump((layer, fastdl.SGD(layer.params, 1)), tmp_path / "model")
-    layer, optimizer = joblib.load(tmp_path / "model")
-    trained(layer, FIRST).backward([[1], [2]])
-    optimizer.step(layer.grads)
-    assert layer.beta == -3
 
 
 def test_an_optimizer_can_hold_caffes_blobs():

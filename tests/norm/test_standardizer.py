@@ -56,7 +56,7 @@ def test_resumes(rng):
     assert_same_bits(*(scaler.partial_fit(second).state_dict() for scaler in (loaded, original)))
 
 
-def test_statistics_handed_out_outlast_the_next_fit():
+def test_fitting_again_does_not_change_a_mean_that_was_read_before():
     scaler = fastdl.Standardizer()
     mean = scaler.fit([[0], [2]]).mean
     scaler.partial_fit([[9]]).fit([[5], [7]])
