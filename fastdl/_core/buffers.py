@@ -20,7 +20,8 @@ def zeros_beside(arrays: Sequence[Array]) -> tuple[Array, ...]:
     base, offset = buffer.ctypes.data, 0
     shadows = []
     for array in arrays:
-        offset += (array.ctypes.data - base - offset) % outputs.ALIGNMENT
+        address = array.ctypes.data if array.flags.aligned else 0  # State is never unaligned.
+        offset += (address - base - offset) % outputs.ALIGNMENT
         order = axes_in_memory(array)
         packed: Array = np.ndarray([array.shape[k] for k in order], array.dtype, buffer, offset)
         shadows.append(packed.transpose([order.index(axis) for axis in range(array.ndim)]))

@@ -48,21 +48,6 @@ def why_traced() -> str | None:
     return None
 
 
-def is_traced() -> bool:
-    return why_traced() is not None
-
-
-def is_plain(tensor: Any) -> bool:
-    """Whether the tensor is float32 or float64 values in this process's memory, and no more."""
-    return bool(
-        type(tensor) in PLAIN_TYPES
-        and tensor.is_cpu
-        and tensor.dtype in FLOATS
-        and tensor.layout is strided
-        and not tensor.is_neg()
-    )
-
-
 def why_unreadable(tensor: Any) -> str | None:
     """Why the kernels cannot use the tensor's memory. The reason follows the tensor's name."""
     if type(tensor) not in PLAIN_TYPES:
