@@ -10,6 +10,7 @@ from libc.math cimport fabs
 
 from fastdl._core.arrays cimport any_array
 
+import functools
 import re
 from collections import deque
 
@@ -19,9 +20,6 @@ cnp.import_array()
 
 cdef object EXACT_INTEGER_LIMIT = 2**53  # float64 holds every integer up to here.
 cdef tuple SEQUENCES = (list, tuple, range, deque)
-# These match the names that the libraries give to their column types, in lower case.
-cdef object FLOAT_TYPE = re.compile(r"(torch\.)?(b?float|double|halffloat|complex)")
-cdef object INTEGER_TYPE = re.compile(r"u?int(8|16|32|64)|bool")
 
 cdef enum:
     # Looking through this many values is quicker than asking a table for its column types.
@@ -73,7 +71,10 @@ cdef bint holds_items(cnp.dtype dtype, object sequence, str name) except -1:
         elif isinstance(item, bytes):
             if dtype.kind != b"S" or item.endswith(b"\0"):
                 return False
-        elif isinstance(item, SEQUENCES):
+        elif cnp.PyArray_CheckExact(item):
+            if not holds_array(dtype, <ndarray>item):
+                return False
+        elif type(item) is list or isinstance(item, SEQUENCES):
             if not holds_items(dtype, item, name):
                 return False
         elif type(item) is not dtype.type or dtype.kind == b"M" or dtype.kind == b"m":
@@ -97,6 +98,8 @@ cdef bint holds_array(cnp.dtype dtype, ndarray array) except -1:
             return array.astype(dtype).astype(array.dtype).tobytes() == array.tobytes()
         except OverflowError:
             return False
+    if kind == "V":  # The number types of ml_dtypes have this kind too.
+        return new_kind in "fcV"
     return new_kind == kind
 
 
@@ -133,11 +136,18 @@ cdef inline bint is_inexact(ndarray array) noexcept:
     return cnp.PyArray_ISFLOAT(array) or cnp.PyArray_ISCOMPLEX(array)
 
 
+@functools.lru_cache
+def kind_of_type(str name):
+    """Sorts the names that the libraries give to their column types."""
+    if re.match(r"(torch\.)?(b?float|double|halffloat|complex)", name, re.IGNORECASE):
+        return "float"
+    return "integer" if re.match(r"u?int(8|16|32|64)|bool", name, re.IGNORECASE) else "other"
+
+
 cdef bint all_floats(object column_types) except -1:
     for column_type in column_types:
-        if getattr(column_type, "kind", None) != "f":
-            if not FLOAT_TYPE.match(str(column_type).lower()):
-                return False
+        if getattr(column_type, "kind", None) != "f" and kind_of_type(str(column_type)) != "float":
+            return False
     return True
 
 
@@ -171,6 +181,9 @@ cdef ndarray from_column(object column, str name):
 
 cdef ndarray from_pandas_table(object table, str name):
     cdef ndarray array = any_array(table, name)
+    # pandas hands out several columns read-only when they are a view of one array of its own.
+    if array.ndim == 2 and array.shape[1] > 1 and not cnp.PyArray_ISWRITEABLE(array):
+        return array
     if is_inexact(array):
         if cnp.PyArray_SIZE(array) <= QUICK_SCAN_SIZE and not may_be_rounded(array):
             return array
@@ -184,10 +197,10 @@ cdef ndarray from_pandas_table(object table, str name):
 cdef ndarray from_arrow_or_polars_table(object table, object column_types, str name):
     """These libraries convert a table of mixed types by casting, even dates to numbers."""
     cdef ndarray array
-    other_types = [each for each in set(column_types) if not all_floats([each])]
-    if all([INTEGER_TYPE.match(str(each).lower()) for each in other_types]):
+    kinds = {kind_of_type(str(column_type)) for column_type in column_types}
+    if "other" not in kinds:
         array = any_array(table, name)
-        if not other_types or cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array):
+        if "integer" not in kinds or cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array):
             return array
         if is_inexact(array) and not may_be_rounded(array):
             return array
@@ -196,8 +209,12 @@ cdef ndarray from_arrow_or_polars_table(object table, object column_types, str n
 
 
 cdef ndarray join_columns(object columns, str name):
-    cdef list arrays = [from_column(column, name) for column in columns]
-    kinds = {array.dtype.kind for array in arrays}
+    cdef list arrays = []
+    for column in columns:
+        if str(getattr(column, "dtype", "")).endswith("Int128"):  # NumPy has no such type.
+            column = column.to_list()
+        arrays.append(lossless_array(column, name))
+    kinds = {array.dtype.kind if array.ndim == 1 else "O" for array in arrays}
     if kinds <= set("biufc") or kinds == {"M"} or kinds == {"m"}:
         common = np.result_type(*{array.dtype for array in arrays})
         if all([holds_array(common, array) for array in arrays]):

@@ -9,9 +9,15 @@ from numpy cimport ndarray
 from fastdl._core.arrays cimport view_of
 from fastdl.data._gather cimport Source
 
+import numpy as np
+
+from fastdl._core.scalars import batch_size_at
+from fastdl.data._permute import permutation
+
 cnp.import_array()
 
 
+@cython.final
 cdef class Dataset:
     """Arrays with equally many rows, each along its own axis."""
 
@@ -78,7 +84,7 @@ cdef class Cursor:
     cdef readonly bint in_loop
     cdef readonly Py_ssize_t batch_size
 
-    def __cinit__(self, epoch, Py_ssize_t position):
+    def __cinit__(self, epoch=0, Py_ssize_t position=0):
         self.epoch = epoch
         self.position = position
 
@@ -86,11 +92,35 @@ cdef class Cursor:
         """The epoch and the position, read together."""
         return self.epoch, self.position
 
-    def next_start(self):
+    cpdef tuple next_start(self):
         """The epoch and the position at which a new iterator would start."""
         return (self.epoch + 1, 0) if self.started else (self.epoch, self.position)
 
 
+cpdef tuple split_rows(batches, rows, size):
+    """How many batches each rank makes of `rows`, and how many rows all ranks then yield."""
+    world_size = batches._world_size
+    whole, rest = divmod(rows, size * world_size)
+    if batches._drop_last or not rest:
+        return whole, rows - rest
+    if batches._merge_last and whole:
+        return whole, rows
+    repeated = max(0, world_size - rest)
+    return whole + 1, rows + repeated
+
+
+cdef ndarray share_of_rank(order, start, end, rank, world_size):
+    """One rank's part of order[start:end]. `end` may be past the order, which then wraps round."""
+    share = order[start + rank : end : world_size]
+    if world_size == 1:
+        return share
+    following = start + rank + len(share) * world_size
+    if following < end:  # This rank has no row for the last batch, so it repeats one.
+        return np.append(share, order[following % len(order)])
+    return share.copy()
+
+
+@cython.final
 @cython.no_gc_clear
 cdef class Epoch:
     """An iterator over a `Batches`. It leaves that object alone until its first batch is ready."""
@@ -103,11 +133,11 @@ cdef class Epoch:
     cdef Py_ssize_t batch_size, world_size, count, yielded
     cdef bint reuse, busy, exhausted
 
-    def __cinit__(self, batches, Dataset data not None, Py_ssize_t world_size, bint reuse):
+    def __cinit__(self, batches):
         self.batches = batches
-        self.data = data
-        self.world_size = world_size
-        self.reuse = reuse
+        self.data = batches._data
+        self.world_size = batches._world_size
+        self.reuse = batches._reuse
 
     def __dealloc__(self):
         if self.cursor is not None:
@@ -117,9 +147,12 @@ cdef class Epoch:
         return self
 
     def __length_hint__(self):
-        if self.cursor is None:
-            return self.batches._batches_in_next_loop()
-        return self.count - self.yielded
+        if self.cursor is not None:
+            return self.count - self.yielded
+        epoch, start = self.batches._cursor.next_start()
+        size = batch_size_at(self.batches._batch_size, epoch)
+        count, _ = split_rows(self.batches, self.data.rows - start, size)
+        return count
 
     def __next__(self):
         if self.busy:
@@ -133,16 +166,25 @@ cdef class Epoch:
             raise StopIteration
         return batch
 
-    cdef object first_batch(self):
-        epoch, start, self.batch_size, self.count, self.order = self.batches._plan_epoch()
+    cdef inline object first_batch(self):
+        batches = self.batches
+        epoch, start = (<Cursor?>batches._cursor).next_start()
+        self.batch_size = batch_size_at(batches._batch_size, epoch)
+        self.count, used = split_rows(batches, self.data.rows - start, self.batch_size)
+        if batches._shuffle:
+            order = permutation(self.data.rows, batches._seed, epoch)
+        else:
+            order = np.arange(self.data.rows, dtype=np.int64)
+        self.order = share_of_rank(order, start, start + used, batches._rank, self.world_size)
+
         cdef Cursor cursor = Cursor(epoch, start)
         cursor.started = cursor.in_loop = True
         cursor.batch_size = self.batch_size
         batch = self.next_batch(cursor)
-        self.cursor = self.batches._cursor = cursor
+        self.cursor = batches._cursor = cursor
         return batch
 
-    cdef object next_batch(self, Cursor cursor):
+    cdef inline object next_batch(self, Cursor cursor):
         """The next batch, or None after the last. The last takes all the rows that remain."""
         if self.yielded == self.count:
             if not self.exhausted:

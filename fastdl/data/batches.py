@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from fastdl import schedules
 from fastdl._core.scalars import batch_size_at, check_batch_size, check_flag, check_integer
 from fastdl._core.state import Change, apply_changes, check_keys
-from fastdl._core.types import Array, Seed, State
-from fastdl.data._epoch import Cursor, Dataset, Epoch
-from fastdl.data._permute import permutation, resolve_seed
+from fastdl._core.types import Seed, State
+from fastdl.data._epoch import Cursor, Dataset, Epoch, split_rows
+from fastdl.data._permute import resolve_seed
 
 BatchSize = int | Callable[[int], int]
 
@@ -45,12 +43,6 @@ class Batches:
         1
     """
 
-    _batch_size: BatchSize
-    _seed: int
-    _shuffle: bool
-    _drop_last: bool
-    _merge_last: bool
-
     def __init__(
         self,
         *arrays: Any,
@@ -68,8 +60,11 @@ class Batches:
         self._rank, self._world_size = (0, 1) if shard is None else _checked_shard(shard)
         if shard is not None and seed is None and shuffle:
             raise ValueError("shard needs a seed, the same on all ranks, to give them one order")
-        vars(self).update(_checked_settings(batch_size, seed, shuffle, drop_last, merge_last))
-        self._cursor = Cursor(epoch=0, position=0)
+        self._batch_size = check_batch_size(batch_size, "batch_size")
+        flags = _checked_flags(shuffle, drop_last, merge_last)
+        self._shuffle, self._drop_last, self._merge_last = flags
+        self._seed = resolve_seed(seed)
+        self._cursor = Cursor()
 
     @property
     def epoch(self) -> int:
@@ -78,7 +73,7 @@ class Batches:
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._cursor = Cursor(check_integer(epoch, "epoch", 0), position=0)
+        self._cursor = Cursor(check_integer(epoch, "epoch", 0))
 
     @property
     def batch_size(self) -> BatchSize:
@@ -116,49 +111,15 @@ class Batches:
             size = cursor.batch_size
         else:
             size = batch_size_at(self._batch_size, cursor.epoch + cursor.started)
-        count, _ = self._split(self._data.rows, size)
+        count, _ = split_rows(self, self._data.rows, size)
         return count
 
     def __iter__(self) -> Iterator[Any]:
         """An iterator over the next epoch. Nothing changes until it is advanced."""
-        if callable(self._batch_size):
-            self._batches_in_next_loop()  # Raises at once if the function gives no valid size.
-        return Epoch(self, self._data, self._world_size, self._reuse)
-
-    def _split(self, rows: int, size: int) -> tuple[int, int]:
-        """How many batches each rank makes of `rows`, and how many rows all ranks then yield."""
-        whole, rest = divmod(rows, size * self._world_size)
-        if self._drop_last or not rest:
-            return whole, rows - rest
-        if self._merge_last and whole:
-            return whole, rows
-        repeated = max(0, self._world_size - rest)
-        return whole + 1, rows + repeated
-
-    def _batches_in_next_loop(self) -> int:
-        epoch, start = self._cursor.next_start()
-        count, _ = self._split(self._data.rows - start, batch_size_at(self._batch_size, epoch))
-        return count
-
-    def _plan_epoch(self) -> tuple[int, int, int, int, Array]:
-        """The next loop's epoch, first position, batch size, number of batches and row indices."""
-        rows = self._data.rows
-        epoch, start = self._cursor.next_start()
-        size = batch_size_at(self._batch_size, epoch)
-        count, used = self._split(rows - start, size)
-        if self._shuffle:
-            order = permutation(rows, self._seed, epoch)
-        else:
-            order = np.arange(rows, dtype=np.int64)
-        end = start + used
-        own_rows = order[start + self._rank : end : self._world_size]
-        if self._world_size > 1:
-            following = start + self._rank + len(own_rows) * self._world_size
-            if following < end:  # This rank has no row for the last batch, so it repeats one.
-                own_rows = np.append(own_rows, order[following % rows])
-            else:
-                own_rows = own_rows.copy()
-        return epoch, start, size, count, own_rows
+        if callable(self._batch_size):  # Raise at once if the function gives no valid size.
+            epoch, _ = self._cursor.next_start()
+            batch_size_at(self._batch_size, epoch)
+        return Epoch(self)
 
     def state_dict(self) -> State:
         """The settings and the place in the stream of batches, as plain Python values.
@@ -198,14 +159,19 @@ class Batches:
             raise ValueError(f"state['position'] is {position}, past the {rows} rows")
         if state["seed"] is None:
             raise TypeError("state['seed'] must be an integer, not None")
-        settings = _checked_settings(
-            schedules.resume(state["batch_size"], self._batch_size, name="batch_size", at=epoch),
-            state["seed"],
-            state["shuffle"],
-            state["drop_last"],
-            state["merge_last"],
+        size = schedules.resume(state["batch_size"], self._batch_size, name="batch_size", at=epoch)
+        shuffle, drop_last, merge_last = _checked_flags(
+            state["shuffle"], state["drop_last"], state["merge_last"]
         )
-        return [partial(vars(self).update, settings, _cursor=Cursor(epoch, position))]
+        attributes = {
+            "_batch_size": check_batch_size(size, "batch_size"),
+            "_shuffle": shuffle,
+            "_drop_last": drop_last,
+            "_merge_last": merge_last,
+            "_seed": resolve_seed(state["seed"]),
+            "_cursor": Cursor(epoch, position),
+        }
+        return [partial(vars(self).update, attributes)]
 
     def __getstate__(self) -> State:
         """A copy resumes as it would from `state_dict`."""
@@ -225,20 +191,13 @@ class Batches:
         return f"<Batches of {self._batch_size!r} from {self._data.rows} rows, epoch {self.epoch}>"
 
 
-def _checked_settings(
-    batch_size: BatchSize, seed: Seed, shuffle: bool, drop_last: bool, merge_last: bool
-) -> State:
-    """The settings that a state holds, by the names of their attributes."""
-    settings: State = {
-        "_batch_size": check_batch_size(batch_size, "batch_size"),
-        "_shuffle": check_flag(shuffle, "shuffle"),
-        "_drop_last": check_flag(drop_last, "drop_last"),
-        "_merge_last": check_flag(merge_last, "merge_last"),
-    }
+def _checked_flags(shuffle: bool, drop_last: bool, merge_last: bool) -> tuple[bool, bool, bool]:
+    shuffle = check_flag(shuffle, "shuffle")
+    drop_last = check_flag(drop_last, "drop_last")
+    merge_last = check_flag(merge_last, "merge_last")
     if drop_last and merge_last:
         raise ValueError("a short last batch can be dropped or merged, but not both")
-    settings["_seed"] = resolve_seed(seed)  # Last, because it may advance a Generator.
-    return settings
+    return shuffle, drop_last, merge_last
 
 
 def _checked_shard(shard: tuple[int, int]) -> tuple[int, int]:

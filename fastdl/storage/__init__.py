@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from fastdl.storage.archive import read_state, write_state
-from fastdl.storage.restore import restore
+from fastdl.storage.restore import restore_into
 
 __all__ = ["load", "save"]
 
@@ -61,5 +61,5 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
     """
     state = read_state(path)
     if into is not None:
-        restore(into, state)
+        restore_into(into, state)
     return state

@@ -28,6 +28,10 @@ def fits_npy_header(dtype: DType) -> bool:
     for part in parts_of(dtype):
         if part.metadata is not None or part.isalignedstruct or not _is_numpys_own(part):
             return False
+        # The header is the `repr` of the fields, which NumPy can read back only for plain strings.
+        titles = [field[2] for field in (part.fields or {}).values() if len(field) > 2]
+        if any(type(label) is not str for label in [*(part.names or ()), *titles]):
+            return False
     if dtype.names is None:
         return True
     try:

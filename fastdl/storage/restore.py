@@ -14,7 +14,7 @@ from fastdl._core.types import Array
 _MAX_DEPTH = 200
 
 
-def restore(into: Any, saved: Any) -> None:
+def restore_into(into: Any, saved: Any) -> None:
     """Restores everything in `into`, or raises with nothing changed."""
     if _is_plain_data(into):
         raise TypeError("into holds no array, and no object with a load_state_dict method")

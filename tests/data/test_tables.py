@@ -108,6 +108,13 @@ def test_small_integers_with_a_missing_value_become_floats():
     assert_same_bits(fastdl.take(column, [0, 1]), np.asarray(column))
 
 
+def test_polars_columns_that_numpy_has_no_dtype_for():
+    wide = pl.DataFrame({"id": pl.Series([2**70 + 1], dtype=pl.Int128), "x": [0.5]})
+    assert fastdl.take(wide, [0]).tolist() == [[2**70 + 1, 0.5]]
+    pairs = pl.DataFrame({"pair": pl.Series([[1, 2]], dtype=pl.Array(pl.Int32, 2))})
+    assert fastdl.take(pairs, [0])[0, 0].tolist() == [1, 2]
+
+
 def test_a_polars_struct():
     column = pl.DataFrame({"id": IDS, "x": FLOATS}).to_struct()
     assert fastdl.take(column, [0]).tolist() == [[IDS[0], 0.5]]
