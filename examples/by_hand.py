@@ -27,11 +27,7 @@ cost, costs = fastdl.EMA(0.98), []
 parts = {"norm": norm, "optimizer": optimizer, "batches": batches, "cost": cost}
 checkpoint = fashion.arguments().output / "by_hand.npz"
 if checkpoint.exists():
-    saved = fastdl.load(checkpoint)
-    weights.update(saved["weights"])
-    costs = saved["costs"]
-    for name, part in parts.items():
-        part.load_state_dict(saved[name])
+    fastdl.load(checkpoint, into={"weights": weights, "costs": costs, **parts})
     print(f"resuming at step {optimizer.steps}")
 
 for _ in range(batches.epoch, EPOCHS):

@@ -1,4 +1,4 @@
-"""Allocates the arrays that shadow a model's parameters."""
+"""Allocates weights and the arrays that go with them, and finds who owns an array's memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,28 +11,28 @@ from fastdl._core.types import Array
 
 
 def zeros_beside(arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """Zeros shaped, typed and ordered like each array, and placed alike within a cache line.
+    """For each array, zeros with its shape, dtype, memory order and offset within a cache line.
 
-    A loop that aligns itself to a parameter is then aligned to its state too. All lie in one
-    buffer, which can use huge pages where each alone would be too small.
+    A loop that aligns itself to a parameter is then aligned to its state too. The zeros share one
+    buffer, which can use huge pages even if each array alone would be too small for them.
     """
     buffer = np.zeros(sum(array.nbytes + outputs.ALIGNMENT for array in arrays), np.uint8)
     base, offset = buffer.ctypes.data, 0
-    shadows = []
+    zeros = []
     for array in arrays:
         address = array.ctypes.data if array.flags.aligned else 0  # State is never unaligned.
         offset += (address - base - offset) % outputs.ALIGNMENT
         order = axes_in_memory(array)
         packed: Array = np.ndarray([array.shape[k] for k in order], array.dtype, buffer, offset)
-        shadows.append(packed.transpose([order.index(axis) for axis in range(array.ndim)]))
+        zeros.append(packed.transpose([order.index(axis) for axis in range(array.ndim)]))
         offset += array.nbytes
-    return tuple(shadows)
+    return tuple(zeros)
 
 
 def new_weights(shape: tuple[int, int], dtype: np.dtype[Any], fortran: bool = True) -> Array:
     """An (in, out) matrix of zeros that, unless it is small, starts on a cache line.
 
-    In Fortran order each unit's weights are one stretch, so the thread that computes some units
+    In Fortran order each unit's weights are contiguous, so the thread that computes some units
     can keep their weights, gradients and state in its own cache.
     """
     matrix = outputs.empty(*shape, dtype, fortran)
@@ -40,12 +40,20 @@ def new_weights(shape: tuple[int, int], dtype: np.dtype[Any], fortran: bool = Tr
     return matrix
 
 
-def is_partial_view(array: Array) -> bool:
-    """Whether the array shows only some of its owner's memory, or the owner is a tensor."""
+def memory_owner(array: Array) -> Any:
+    """The array, buffer or tensor at the end of the array's chain of bases."""
     owner: Any = array
     while isinstance(owner, np.ndarray) and owner.base is not None:
         owner = owner.base
+    return owner
+
+
+def is_partial_view(array: Array) -> bool:
+    """Whether the array covers only part of its owner's memory, or the owner is a tensor."""
+    owner = memory_owner(array)
+    if isinstance(owner, np.ndarray):
+        return array.nbytes < owner.nbytes
     try:
         return array.nbytes < memoryview(owner).nbytes
-    except (TypeError, ValueError):
-        return not isinstance(owner, np.ndarray) or array.nbytes < owner.nbytes
+    except TypeError:  # Tensors do not offer the buffer protocol.
+        return True

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fastdl._core.arrays import MAX_DIMENSIONS, float_dtype
+from fastdl._core.layers import register_layer
 from fastdl._core.scalars import check_integer
 from fastdl._core.settings import Configurable
 from fastdl._core.state import apply_changes, check_keys, copy_for, plan_copies
@@ -66,6 +67,7 @@ class Layer(Configurable):
 
     def __init__(self, **settings: Any) -> None:
         self._configure(settings)
+        register_layer(self)
 
     def clear_saved(self) -> None:
         """Forgets all forward passes so far, and releases the last one's x.
@@ -103,6 +105,7 @@ class Layer(Configurable):
 
     def __setstate__(self, pickled: State) -> None:
         vars(self).update(pickled)
+        register_layer(self)
         self.clear_saved()
         for name in self._array_dicts:
             make_writable(getattr(self, name))

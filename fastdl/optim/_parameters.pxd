@@ -7,7 +7,7 @@ from fastdl.optim._elementwise cimport Tensor
 
 cdef class ParameterSet:
     cdef readonly Tree _tree
-    cdef object _params
+    cdef public object _params
     cdef Py_ssize_t _count
     cdef readonly tuple _templates  # The parameters' shapes and dtypes, as arrays without memory.
 

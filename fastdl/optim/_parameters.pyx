@@ -18,8 +18,6 @@ from fastdl.optim._elementwise cimport free_tilings, plan_traversal
 from fastdl.optim._loops cimport FDL_GRAD, FDL_PARAM, FDL_STATE, FDL_STATE_SLOTS
 from fastdl.optim._update cimport add_operands, readable_gradient
 
-from contextlib import contextmanager
-
 import numpy as np
 
 cnp.import_array()
@@ -74,14 +72,6 @@ cdef class ParameterSet:
         check_shape(param, name, <ndarray>self._templates[k], "the array that it replaced")
         check_dtype(param, name, <ndarray>self._templates[k], "the array that it replaced")
         return param
-
-    @contextmanager
-    def _exclusively(self):
-        self._acquire()
-        try:
-            yield
-        finally:
-            self._release()
 
     cdef int _check_initialized(self) except -1:
         if self._tree is None:

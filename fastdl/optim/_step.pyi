@@ -1,25 +1,32 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
+from fastdl._core.state import Change
 from fastdl._core.types import Array, Nested, Rate
 from fastdl.optim._parameters import ParameterSet
 from fastdl.optim._rules import Rule
+from fastdl.optim.containers import PlacedDict
 
 class Stepper(ParameterSet):
     lr: Rate
-    def _configure(
+    _watched_dicts: list[PlacedDict]
+    _pending_links: list[Any]
+    def _plan_rule(
         self,
         rule: Rule,
-        state: tuple[tuple[Array, ...] | None, ...],
+        arrays: dict[str, tuple[Array, ...]],
         decays: Sequence[float],
         max_grad_norm: float | None,
-        steps: int,
-        skipped: Sequence[int],
+    ) -> Change: ...
+    def _set_progress(
+        self, lr: Rate, steps: int, skipped: Sequence[int], grad_norm: float | None
     ) -> None: ...
-    @property
-    def _skipped(self) -> list[int]: ...
-    @property
-    def params(self) -> Nested: ...
+    def _state_arrays(self) -> dict[str, tuple[Array, ...]]: ...
+    def _snapshot(self) -> tuple[int, list[int], dict[str, list[Array]]]: ...
+    def _apply_exclusively(self, changes: Sequence[Change]) -> None: ...
+    def _watch(self, dicts: list[PlacedDict], links: list[Any], is_checked: bool) -> None: ...
+    def _has_displaced_dict(self) -> bool: ...
     @property
     def steps(self) -> int: ...
     @property

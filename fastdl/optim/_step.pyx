@@ -13,6 +13,7 @@ from fastdl.optim._rules cimport Rule
 from fastdl.optim._update cimport take_step
 
 import sys
+from functools import partial
 
 import numpy as np
 
@@ -44,35 +45,92 @@ cdef class Stepper(ParameterSet):
     cdef Py_ssize_t _steps
     cdef list _penalties  # The coefficients of each `l2_penalty` block that is open.
 
+    # What can separate the parameters from the model: see containers.py and copy_links.py.
+    cdef readonly list _watched_dicts, _pending_links
+    cdef bint _links_are_checked
+
     def __cinit__(self):
         self._penalties = []
+        self._watched_dicts = []
+        self._pending_links = []
+        self._links_are_checked = True
 
-    def _configure(self, Rule rule not None, tuple state, decays, max_grad_norm, steps, skipped):
-        """Takes new settings and step counts, or raises with nothing changed.
+    def _plan_rule(self, Rule rule not None, dict arrays, decays, max_grad_norm):
+        """Checks new settings, and returns the change that puts them into effect.
 
-        `state` has an entry for each state slot: a tuple with an array per parameter, or None.
+        `arrays` has, for each of the rule's state names, a tuple with an array per parameter.
         """
-        cdef double limit = INFINITY
+        limit = INFINITY
         if max_grad_norm is not None:
             limit = check_positive(max_grad_norm, "max_grad_norm")
         for template, name in zip(self._templates, self._names):
             rule.check_eps(precision_of(template), name)
-        self._decays = np.array(decays, np.float64).reshape(self._count)
-        self._skip_counts = np.array(skipped, np.intp).reshape(self._count)
+        state = tuple([arrays[name] if name else None for name in rule.state_names])
+        decays = np.array(decays, np.float64).reshape(self._count)
+        return partial(self._set_rule, rule, state, decays, limit)
+
+    def _set_rule(self, Rule rule not None, tuple state, ndarray decays, double max_grad_norm):
+        if self._skip_counts is None:
+            self._skip_counts = np.zeros(self._count, np.intp)
         self._rule = rule
         self._state = state
-        self._max_grad_norm = limit
+        self._decays = decays
+        self._max_grad_norm = max_grad_norm
+
+    def _set_progress(self, lr, Py_ssize_t steps, skipped, grad_norm):
+        """`skipped` has, for each parameter, the number of steps in which it had no gradient."""
+        self._skip_counts[:] = skipped
+        self._lr = lr
         self._steps = steps
+        self._grad_norm = grad_norm
 
-    @property
-    def _skipped(self):
-        """For each parameter, the number of steps in which it had no gradient."""
-        return self._skip_counts.tolist()
+    def _state_arrays(self):
+        """For each of the rule's state names, the tuple with an array per parameter."""
+        if self._rule is None:
+            return {}
+        return {name: arrays for name, arrays in zip(self._rule.state_names, self._state) if name}
 
-    @property
-    def params(self):
-        """The parameters, in the same containers that the optimizer was given."""
-        return self._params
+    def _snapshot(self):
+        """Copies of the step count, the skipped steps and the state arrays, from one moment."""
+        self._acquire()
+        try:
+            copies = {
+                name: [array.copy("K") for array in arrays]
+                for name, arrays in self._state_arrays().items()
+            }
+            return self._steps, self._skip_counts.tolist(), copies
+        finally:
+            self._release()
+
+    def _apply_exclusively(self, changes):
+        """Makes the changes, with no step and no signal handler running in between."""
+        self._acquire()
+        try:
+            for change in changes:
+                change()
+        finally:
+            self._release()
+
+    def _watch(self, list dicts not None, list links not None, bint is_checked):
+        self._watched_dicts = dicts
+        self._pending_links = links
+        self._links_are_checked = is_checked or not (dicts or links)
+
+    def _has_displaced_dict(self):
+        """Whether some watched dict is missing from its path."""
+        return self._any_dict_is_displaced()
+
+    cdef bint _any_dict_is_displaced(self) except -1:
+        for path, watched in self._watched_dicts:
+            item = self._params
+            try:
+                for key in <tuple>path:
+                    item = item[key]
+            except (LookupError, TypeError):
+                return True
+            if item is not watched:
+                return True
+        return False
 
     @property
     def steps(self):
@@ -113,6 +171,8 @@ cdef class Stepper(ParameterSet):
             grads: The gradients, nested like the parameters. None in place of a gradient, or of a
                 branch, leaves those parameters, their state and their step counts as they are.
         """
+        if not self._links_are_checked or self._any_dict_is_displaced():
+            self._repair_links()
         self._acquire()
         try:
             self._step(grads)

@@ -8,6 +8,7 @@ import fastdl
 from fastdl.reference.optim import average_update
 from tests import awkward
 from tests.checks import assert_same_bits, peak_allocation
+from tests.storage.interrupting import at_every_bytecode
 
 
 @pytest.mark.parametrize("beta", [0, 0.5, 0.98])
@@ -98,3 +99,41 @@ def test_extreme_values(beta, values, expected, isa):
     for value in values:
         ema.update(np.float32([value]))
     assert ema.value[0] == pytest.approx(expected)
+
+
+class NamedEMA(fastdl.EMA):
+    def __init__(self, name):
+        super().__init__(0.5)
+        self.name = name
+
+
+@pytest.mark.parametrize("clone", [copy.copy, lambda ema: pickle.loads(pickle.dumps(ema))])
+def test_a_copy_keeps_its_class_and_attributes(clone):
+    original = NamedEMA("loss")
+    original.update(4.0)
+    copied = clone(original)
+    copied.update(1.0)
+    assert (type(copied), copied.name, copied.value, original.value) == (NamedEMA, "loss", 2, 4)
+
+
+@pytest.mark.parametrize("updates", [0, 1])
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda ema: ema.update([3.0, np.zeros(2)]),
+        lambda ema: ema.load_state_dict(
+            {"beta": 0.1, "bias_correction": False, "steps": 7}
+            | {"value": [5.0, [6, 7]], "residual": [0.0, [0, 0]]}
+        ),
+        fastdl.EMA.state_dict,
+    ],
+    ids=["update", "load_state_dict", "state_dict"],
+)
+def test_an_interruption_leaves_the_state_before_or_after(updates, action):
+    def make():
+        ema = fastdl.EMA()
+        for _ in range(updates):
+            ema.update([1.0, np.ones(2)])
+        return ema
+
+    at_every_bytecode(make, action, fastdl.EMA.state_dict)

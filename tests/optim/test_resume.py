@@ -7,6 +7,7 @@ import pytest
 import fastdl
 from tests.checks import assert_same_bits
 from tests.optim.table import every_form
+from tests.storage.interrupting import at_every_bytecode
 
 
 def model():
@@ -127,3 +128,55 @@ def test_part_of_a_foreign_buffer_is_not_copied():
 def test_an_unpickled_optimizer_can_be_pickled_again(protocol):
     once = pickle.loads(pickle.dumps(fastdl.Adam(model(), 0.5), protocol))
     assert pickle.loads(pickle.dumps(once, protocol)).lr == 0.5
+
+
+def custom(step):
+    return 0.5**step
+
+
+@pytest.mark.parametrize(
+    "lr",
+    [
+        custom,
+        fastdl.schedules.warmup(custom, 5),
+        fastdl.schedules.grow_batch(custom, batch_size=1, max_batch_size=2, num_samples=4)[0],
+    ],
+)
+def test_a_state_with_a_custom_rate_needs_a_function(lr):
+    optimizer = fastdl.Adam(model())
+    with pytest.raises(ValueError, match="lr was a custom function"):
+        optimizer.load_state_dict(train(fastdl.Adam(model(), lr), [0]).state_dict())
+    assert optimizer.steps == 0
+
+
+def test_a_stored_schedule_that_would_take_for_ever_is_refused():
+    lr, _ = fastdl.schedules.grow_batch(0.1, batch_size=1, max_batch_size=2, num_samples=4)
+    state = fastdl.Adam(model(), lr).state_dict() | {"steps": 2**60}
+    with pytest.raises(ValueError, match="grow_batch covers"):
+        fastdl.Adam(model()).load_state_dict(state)
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def test_a_copy_keeps_the_last_norm_and_added_attributes(clone):
+    optimizer = train(fastdl.Adam(model()), [0])
+    optimizer.note = "first run"
+    copied = clone(optimizer)
+    assert (copied.grad_norm, copied.note) == (optimizer.grad_norm, "first run")
+    copied.load_state_dict(optimizer.state_dict())
+    assert copied.grad_norm is None
+
+
+OTHER_STATE = train(fastdl.Adam(model(), 0.5, beta1=0.5, amsgrad=True), [5, 6]).state_dict()
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda optimizer: optimizer.load_state_dict(OTHER_STATE),
+        lambda optimizer: optimizer.state_dict(),
+        lambda optimizer: setattr(optimizer, "amsgrad", True),
+    ],
+    ids=["load_state_dict", "state_dict", "setting"],
+)
+def test_an_interruption_leaves_the_state_before_or_after(action):
+    at_every_bytecode(lambda: fastdl.Adam(model()), action, fastdl.Adam.state_dict)
