@@ -63,8 +63,6 @@ def why_unreadable(tensor: Any) -> str | None:
     # A batch of gradients under vmap has no storage, and a symbolic zero has no address.
     if not has_storage(tensor) or not tensor.data_ptr():
         return "has no memory of its own"
-    if tensor.data_ptr() % tensor.itemsize:
-        return "is not aligned"
     return None
 
 

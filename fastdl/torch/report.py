@@ -63,9 +63,9 @@ class Report:
         lines = [f"{count} of {len(self)} {self.subject} last ran on fastdl's kernels."]
         groups = defaultdict(list)
         for entry in sorted(self, key=lambda entry: not entry.on_kernels):
-            groups[_outcome(entry)].append(entry.name)
-        for outcome, names in groups.items():
-            lines += [f"  {len(names)} {outcome}:", f"    {_abbreviate(names)}"]
+            groups[entry.reason, entry.passes].append(entry.name)
+        for (reason, passes), names in groups.items():
+            lines += [f"  {_heading(len(names), reason, passes)}:", f"    {_abbreviate(names)}"]
         return "\n".join(lines)
 
 
@@ -126,7 +126,7 @@ def _unwrap(optimizer: Any) -> Any:
 def _parameter_entries(optimizer: Any) -> Iterator[Entry]:
     if not hasattr(optimizer, "_fallback_reasons"):
         reasons = {}
-        otherwise = f"this {type(optimizer).__name__} optimizer does not come from fastdl.torch"
+        otherwise = f"its optimizer, {type(optimizer).__name__}, is not from fastdl.torch"
     elif reasons := optimizer._fallback_reasons():
         otherwise = "the parameter had no gradient"
     else:
@@ -143,13 +143,13 @@ def _parameter_entries(optimizer: Any) -> Iterator[Entry]:
             yield Entry(name, reason, passes=() if reason else ("step",))
 
 
-def _outcome(entry: Entry) -> str:
-    passes = " and ".join(entry.passes)
-    if entry.on_kernels:
-        return f"on the kernels ({passes})"
-    if entry.passes:
-        return f"partly on the kernels ({passes}), because {entry.reason}"
-    return f"not on the kernels, because {entry.reason}"
+def _heading(count: int, reason: str | None, passes: tuple[str, ...]) -> str:
+    on_kernels = f"on the kernels ({' and '.join(passes)})"
+    if reason is None:
+        return f"{count} {on_kernels}"
+    outcome = f"partly {on_kernels}" if passes else "not on the kernels"
+    because = "because" if count == 1 else "each because"
+    return f"{count} {outcome}, {because} {reason}"
 
 
 def _abbreviate(names: Sequence[str]) -> str:

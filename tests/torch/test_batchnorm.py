@@ -246,6 +246,32 @@ def test_a_gradient_that_is_a_symbolic_zero():
     assert_fell_back(pair[0], "the gradient has no memory", passes=("forward",))
 
 
+def unaligned_copy(tensor):
+    memory = bytearray(tensor.nbytes + 1)
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, offset=1)
+    assert flat.data_ptr() % tensor.itemsize
+    return flat.view(tensor.shape).copy_(tensor.detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("training", [True, False])
+def test_unaligned_tensors_run_on_the_kernels_in_place(training, dtype):
+    unaligned, aligned = (layer_pair(dtype=dtype)[0].train(training) for _ in range(2))
+    tensors = [unaligned.weight, unaligned.bias, unaligned.running_mean, unaligned.running_var]
+    for tensor in tensors:
+        tensor.data = unaligned_copy(tensor)
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    results = []
+    for layer, prepare in ((unaligned, unaligned_copy), (aligned, torch.clone)):
+        x = prepare(images(dtype)).requires_grad_()
+        y = layer(x)
+        gradients = torch.autograd.grad(y, [x, *layer.parameters()], prepare(images(dtype).sin()))
+        results.append([y, gradients, layer.state_dict()])
+    assert_close(*results, rtol=0, atol=0)
+    assert [tensor.data_ptr() for tensor in tensors] == addresses
+    assert_on_kernels(unaligned)
+
+
 def test_the_size_from_which_the_kernels_run(monkeypatch):
     monkeypatch.undo()
     model = nn.Sequential(fastdl.torch.BatchNorm1d(256))

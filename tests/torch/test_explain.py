@@ -75,7 +75,7 @@ def test_an_optimizer_reports_each_parameter_by_name():
     optimizer.step()
     assert [entry.on_kernels for entry in explain(optimizer)] == [True, False, False]
     assert outcomes(optimizer)["0.bias"] == "the parameter had no gradient"
-    assert outcomes(optimizer)["1.weight"]
+    assert "bfloat16" in outcomes(optimizer)["1.weight"]
 
 
 def test_a_large_model_gives_a_short_report():
@@ -90,7 +90,7 @@ def test_a_large_model_gives_a_short_report():
 
 def test_pytorchs_own_optimizer():
     report = explain(torch.optim.AdamW(nn.Linear(1, 1).parameters()))
-    assert "2 not on the kernels, because this AdamW optimizer does not come from" in str(report)
+    assert "2 not on the kernels, each because its optimizer, AdamW, is not from" in str(report)
 
 
 def test_an_optimizer_wrapped_by_accelerate():
