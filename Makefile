@@ -7,7 +7,7 @@ CYTHON_FILES := $(wildcard fastdl/*/*.pyx fastdl/*/*.pxd)
 C_FILES := $(wildcard src_c/*.[ch] src_c/*/*.[ch] bench/*.c bench/*/*.c tests/*/*.c)
 SOURCES := setup.py $(CYTHON_FILES) $(filter src_c/%,$(C_FILES))
 
-.PHONY: demo build lint format clean examples
+.PHONY: demo build docs lint format clean examples
 .PHONY: bench bench-peers bench-breadth bench-compare bench-docs
 .PHONY: test test-bench test-peers test-pool test-sanitizers test-install test-versions test-emulated
 .SECONDARY:
@@ -45,6 +45,9 @@ test-versions: $(VENV)/pyvenv.cfg
 
 test-emulated: build $(VENV)/has-test
 	tools/check_emulated.sh
+
+docs: build $(VENV)/has-docs
+	$(BIN)/sphinx-build -q --fail-on-warning --fresh-env docs build/site
 
 lint: $(VENV)/has-build $(VENV)/has-lint
 	$(BIN)/ruff check
