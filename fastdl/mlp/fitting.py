@@ -15,6 +15,7 @@ from fastdl.mlp.early_stopping import resume_or_start
 from fastdl.mlp.encoding import checksum
 from fastdl.mlp.fitted import Fitted
 from fastdl.mlp.history import History
+from fastdl.mlp.progress import ProgressBar
 from fastdl.mlp.safe_points import SafePoints
 from fastdl.mlp.settings import Settings, adjustable_values
 from fastdl.mlp.state import BestEpoch, EpochProgress
@@ -56,12 +57,9 @@ class Fit:
         show_progress: bool | None,
         safe_points: SafePoints,
     ) -> None:
-        from tqdm import tqdm  # It would slow the import of fastdl.
-
         best = self._prepare_early_stopping(safe_points)
         trainer = Trainer(self._state, self._gradients, self, safe_points, best)
-        disable = None if show_progress is None else not show_progress
-        self._bar = tqdm(total=epochs * self._rows, unit="row", unit_scale=True, disable=disable)
+        self._bar = ProgressBar(epochs * self._rows, show_progress)
         try:
             trainer.run(0 if self.should_stop() else epochs, callback)
             if self.should_stop():
@@ -71,7 +69,8 @@ class Fit:
             raise
         finally:
             self._state.progress.data_checksum()  # Now, while the user's data is as it was.
-            self._bar.close()
+            with safe_points.training():
+                self._bar.close()
 
     def _prepare_early_stopping(self, safe_points: SafePoints) -> BestEpoch | None:
         fitted = self._fitted
@@ -120,7 +119,7 @@ class Fit:
         history.steps.append(state.optimizer.steps + state.undone_steps)
         history.validation_loss.append(validation_loss)
         history.validation_accuracy.append(validation_accuracy)
-        self._bar.set_postfix_str(f"epoch {state.epoch + 1}, cost {cost:.4g}", refresh=False)
+        self._bar.describe(f"epoch {state.epoch + 1}, cost {cost:.4g}")
         return validation_loss
 
     def should_stop(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 import threadpoolctl
 
 from tests.checks import run_python
-from tests.mlp.networks import CLONES, LABELS, X, assert_same_run, small, through_a_file
+from tests.mlp.networks import CLONES, LABELS, X, assert_same_run, small
 
 
 def test_ctrl_c_leaves_a_whole_model(ctrl_c_works):
@@ -107,7 +108,15 @@ def test_a_handler_can_replace_itself(handle):
     assert signal.getsignal(signal.SIGUSR1) is stop
 
 
-def test_a_timer_can_stop_a_fit_anywhere(handle):
+@pytest.fixture
+def no_garbage_collection():
+    """Python drops an exception raised in the collector's callbacks, and Hypothesis adds one."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_timer_can_stop_a_fit_anywhere(handle, no_garbage_collection):
     handle(signal.SIGALRM, stop)
     net, delays = small(lr=0.01, dropout=0.1), np.random.default_rng(0)
     expected = uninterrupted(60)
@@ -117,6 +126,16 @@ def test_a_timer_can_stop_a_fit_anywhere(handle):
             finished(net, 60)
             signal.setitimer(signal.ITIMER_REAL, 0)
     assert_same_run(finished(net, 60), expected)
+
+
+@pytest.mark.parametrize("progress", [None, False, True])
+def test_a_signal_is_not_lost_in_the_finalizer_of_the_progress_bar(progress, handle, monkeypatch):
+    handle(signal.SIGUSR1, stop)
+    gc.collect()  # Other tests' bars must not send the signal.
+    monkeypatch.setattr("tqdm.tqdm.__del__", lambda _: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(Stop) if progress else contextlib.nullcontext():
+        small().fit(X, LABELS, 1, progress=progress)
+    gc.collect()
 
 
 def test_a_handler_installed_from_c_stays_installed():
