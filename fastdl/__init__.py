@@ -16,6 +16,7 @@ from fastdl._core.config import (
     set_output_cache,
     show_config,
 )
+from fastdl._core.version import __version__ as __version__
 from fastdl.data.batches import Batches
 from fastdl.data.shuffling import permutation, shuffle, take
 from fastdl.mlp import MLP, DivergenceError
@@ -37,8 +38,6 @@ from fastdl.optim import (
     sgd_update,
 )
 from fastdl.storage import load, save
-
-__version__ = "0.1.0"
 
 __all__ = [
     "EMA",

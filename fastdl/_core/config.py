@@ -8,6 +8,7 @@ import numpy as np
 from fastdl._core import outputs, runtime
 from fastdl._core.cpus import parse_count, usable_cpus
 from fastdl._core.scalars import check_integer
+from fastdl._core.version import __version__
 
 
 def set_num_threads(n: int) -> None:
@@ -44,8 +45,6 @@ def clear_output_cache() -> None:
 
 def show_config() -> None:
     """Prints the versions, instruction set, threads and cache size, as for a bug report."""
-    from fastdl import __version__
-
     held, limit = outputs.usage()
     print(
         f"fastdl {__version__}, NumPy {np.__version__}, Python {sys.version.split()[0]}",

@@ -7,6 +7,10 @@ cdef extern from "Python.h":
     PyThreadState* PyEval_SaveThread() nogil
     void PyEval_RestoreThread(PyThreadState*) nogil
 
+cdef extern from "platform/os.h":
+    ctypedef struct fdl_signal_action:
+        pass
+
 
 ctypedef void (*Task)(void* context, size_t chunk) noexcept nogil
 
@@ -21,6 +25,10 @@ cdef int threads() noexcept nogil
 cdef void parallel(
     Task task, void* context, size_t chunks, size_t traffic, bint backwards
 ) noexcept nogil
+
+# These save and restore what the process does on a signal, whoever installed it.
+cdef void get_signal_action(int number, fdl_signal_action* action) noexcept nogil
+cdef void set_signal_action(int number, const fdl_signal_action* action) noexcept nogil
 
 
 cdef inline PyThreadState* release_gil(size_t traffic) noexcept:

@@ -10,6 +10,10 @@ cdef extern from "platform/cpu_features.h" nogil:
     unsigned fdl_cpu_features()
     unsigned fdl_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t xcr0)
 
+cdef extern from "platform/os.h" nogil:
+    void fdl_os_get_signal_action(int number, fdl_signal_action* action)
+    void fdl_os_set_signal_action(int number, const fdl_signal_action* action)
+
 cdef extern from "threads/affinity.h" nogil:
     int fdl_usable_cpu_count()
 
@@ -59,6 +63,14 @@ cdef void parallel(
 ) noexcept nogil:
     cdef fdl_job job = fdl_job(task, context, chunks, traffic, backwards)
     fdl_run(&job)
+
+
+cdef void get_signal_action(int number, fdl_signal_action* action) noexcept nogil:
+    fdl_os_get_signal_action(number, action)
+
+
+cdef void set_signal_action(int number, const fdl_signal_action* action) noexcept nogil:
+    fdl_os_set_signal_action(number, action)
 
 
 cdef class Team:

@@ -3,12 +3,7 @@
 # The `signal` module wraps this one to return enums, which makes a scan ten times slower.
 import _signal
 
-
-cdef extern from "platform/signals.h":
-    ctypedef struct fdl_signal_action:
-        pass
-    void fdl_get_signal_action(int number, fdl_signal_action* action)
-    void fdl_set_signal_action(int number, const fdl_signal_action* action)
+from fastdl._core.runtime cimport fdl_signal_action, get_signal_action, set_signal_action
 
 
 def python_handlers():
@@ -27,8 +22,8 @@ def replace_python_handler(int number, handler):
     `signal.signal` alone would also remove a handler that a C library has put in front of Python's.
     """
     cdef fdl_signal_action action
-    fdl_get_signal_action(number, &action)
+    get_signal_action(number, &action)
     try:
         _signal.signal(number, handler)
     finally:
-        fdl_set_signal_action(number, &action)
+        set_signal_action(number, &action)

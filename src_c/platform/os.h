@@ -80,6 +80,18 @@ size_t fdl_os_libraries_named(const char *prefix, fdl_library **libraries, size_
 /* The address of a function that the library exports, or NULL. */
 void *fdl_os_find_function(fdl_library *library, const char *name);
 
+/* Signals */
+
+/* What the process does on a signal, in the system's own form. */
+typedef struct {
+    uint64_t opaque[32];
+} fdl_signal_action;
+
+/* These save and restore a signal's action, whoever installed it. A system on which only Python
+ * installs handlers may do nothing in both. */
+void fdl_os_get_signal_action(int number, fdl_signal_action *action);
+void fdl_os_set_signal_action(int number, const fdl_signal_action *action);
+
 /* Fork. A system without it registers nothing, and returns false. */
 
 /* Has the forking thread call `before` ahead of each fork, and `in_child` in the new process.

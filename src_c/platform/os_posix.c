@@ -119,6 +119,20 @@ void *fdl_os_find_function(fdl_library *library, const char *name) {
     return dlsym(library, name);
 }
 
+_Static_assert(sizeof(struct sigaction) <= sizeof(fdl_signal_action), "enlarge fdl_signal_action");
+
+void fdl_os_get_signal_action(int number, fdl_signal_action *action) {
+    struct sigaction current;
+    sigaction(number, NULL, &current);
+    memcpy(action, &current, sizeof current);
+}
+
+void fdl_os_set_signal_action(int number, const fdl_signal_action *action) {
+    struct sigaction saved;
+    memcpy(&saved, action, sizeof saved);
+    sigaction(number, &saved, NULL);
+}
+
 void fdl_os_on_fork(void (*before)(void), void (*in_child)(void)) {
     pthread_atfork(before, NULL, in_child);
 }
