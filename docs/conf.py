@@ -9,7 +9,6 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 
 default_role = "code"  # Docstrings mark code with single backticks.
-autodoc_default_options = {"members": True}
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"
 napoleon_use_ivar = True

@@ -81,7 +81,7 @@ class BatchNorm(Layer):
     """Caffe's BatchNorm, which normalizes and has no parameters.
 
     Its blobs are M, V and c, which start at 0. The stored statistics are M/c and V/c. With f as
-    the moving average fraction, each training batch of n values per feature updates them:
+    the moving average fraction, each training batch of n values per feature updates them::
 
         c ← f·c + 1     M ← f·M + mean     V ← f·V + var·n/(n - 1)
 

@@ -105,6 +105,8 @@ def inverse_time(
 ) -> Schedule[float]:
     """A rate that falls in inverse proportion to time.
 
+    At step k::
+
         rate = lr / (1 + decay_rate·x), where x = k/decay_steps
 
     Args:
@@ -123,6 +125,8 @@ def exponential(
 ) -> Schedule[float]:
     """A rate that is multiplied by a constant factor every `decay_steps`.
 
+    At step k::
+
         rate = lr·decay_rateˣ, where x = k/decay_steps
 
     Args:
@@ -138,6 +142,8 @@ def natural_exp(
     lr: float, decay_rate: float, decay_steps: int, *, staircase: bool = False
 ) -> Schedule[float]:
     """An exponential decay that is given by its exponent.
+
+    At step k::
 
         rate = lr·exp(-decay_rate·x), where x = k/decay_steps
 
@@ -156,6 +162,8 @@ def polynomial(
     lr: float, decay_steps: int, *, end_lr: float = 1e-4, power: float = 1.0, cycle: bool = False
 ) -> Schedule[float]:
     """A rate that falls from `lr` to `end_lr` along a power of the time left, and then stays.
+
+    At step k::
 
         rate = (lr - end_lr)·(1 - k/D)ᵖ + end_lr, where D = decay_steps
 

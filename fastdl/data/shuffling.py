@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from fastdl._core.types import Array, Seed
 
 __all__ = ["permutation", "shuffle", "take"]
-# doctest does not find the docstring of a compiled function by itself.
-__test__ = {"take": take.__doc__}
 
 
 def permutation(n: int, seed: Seed = None) -> Array:

@@ -32,6 +32,8 @@ def batchnorm_forward(
 ) -> tuple[Array, Saved]:
     """Normalizes each feature with the batch's mean and biased variance.
 
+    For each feature::
+
         y = gamma·(x - mean)/√(var + eps) + beta
 
     Args:
@@ -67,7 +69,7 @@ def batchnorm_backward(
 ) -> tuple[Array, Array, Array]:
     """Computes the gradients with respect to x, gamma and beta.
 
-    With n values per feature, r = 1/√(var + eps) and x̂ = (x - mean)·r:
+    With n values per feature, r = 1/√(var + eps) and x̂ = (x - mean)·r::
 
         dbeta = Σdy    dgamma = Σdy·x̂    dx = gamma·r·(dy - dbeta/n - x̂·dgamma/n)
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class BatchNorm(TrainableLayer):
     """Normalizes with each batch's statistics in training, and with running ones in inference.
 
-    The running statistics start at mean 0 and variance 1, and each training batch updates them:
+    The running statistics start at mean 0 and variance 1, and each training batch updates them::
 
         running ← decay·running + (1 - decay)·batch
 

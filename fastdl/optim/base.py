@@ -21,6 +21,8 @@ from fastdl.optim._step import Stepper
 AnyOptimizer = TypeVar("AnyOptimizer", bound="Optimizer")
 # For each name of the state, such as Adam's "m" and "v", one array per parameter.
 StateArrays = dict[str, tuple[Array, ...]]
+# doctest does not find the docstring of a compiled method by itself.
+__test__ = {"l2_penalty": Stepper.l2_penalty.__doc__}
 
 
 def setting() -> Setting[Any]:

@@ -13,6 +13,8 @@ from fastdl.optim._average import Averager
 class EMA:
     """The average of a number, or of a model's arrays, over about the last 1/(1 - beta) updates.
 
+    Each update computes::
+
         a ← beta·a + (1 - beta)·x, starting from a = 0
 
     Args:

@@ -9,6 +9,8 @@ from fastdl.optim.base import Optimizer, setting
 class SGD(Optimizer):
     """Gradient descent, with the momentum of PyTorch and optax.
 
+    Each step computes::
+
         v ← momentum·v + (1 - dampening)·g     (v = g at the first step)
         w ← w - lr·v                           (Nesterov: w - lr·(g + momentum·v))
 
@@ -71,6 +73,8 @@ class SGD(Optimizer):
 class Momentum(Optimizer):
     """Descent along the moving average of the gradients.
 
+    Each step computes::
+
         v ← beta·v + (1 - beta)·g
         w ← w - lr·v
 
@@ -120,6 +124,8 @@ class Momentum(Optimizer):
 
 class RMSprop(Optimizer):
     """Descent scaled by the root of the gradients' mean square (Tieleman and Hinton, 2012).
+
+    Each step computes::
 
         s ← beta·s + (1 - beta)·g²
         w ← w - lr·g/√(s + eps)
@@ -187,6 +193,8 @@ class RMSprop(Optimizer):
 
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015), as in PyTorch and optax.
+
+    Each step computes::
 
         m ← beta1·m + (1 - beta1)·g      c₁ = 1 - beta1ᵗ
         v ← beta2·v + (1 - beta2)·g²     c₂ = 1 - beta2ᵗ
