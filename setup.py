@@ -54,12 +54,16 @@ FLAGS = [
 
 # The one module that links the pool and the loops. The others reach them through it.
 RUNTIME = "fastdl._core.runtime"
-RUNTIME_SOURCES = [
-    "src_c/core/dispatch.c",
-    "src_c/platform/cpu_features.c",
-    SYSTEM.source,
-    *sorted(glob("src_c/threads/*.c")),
-]
+# By module, the C files that are compiled only once, for the baseline instruction set.
+C_SOURCES = {
+    RUNTIME: [
+        "src_c/core/dispatch.c",
+        "src_c/platform/cpu_features.c",
+        SYSTEM.source,
+        *sorted(glob("src_c/threads/*.c")),
+    ],
+    "fastdl.dense._chain": ["src_c/dense/chain.c", "src_c/dense/update.c", "src_c/dense/predict.c"],
+}
 
 
 class LoopVariant(NamedTuple):
@@ -115,7 +119,7 @@ def extension(source: Path) -> Extension:
     is_runtime = name == RUNTIME
     return Extension(
         name,
-        [str(source), *(RUNTIME_SOURCES if is_runtime else [])],
+        [str(source), *C_SOURCES.get(name, [])],
         depends=sorted(glob("src_c/*/*.[ch]" if is_runtime else "src_c/*/*.h")),
         include_dirs=["src_c", np.get_include()],
         define_macros=[

@@ -16,7 +16,8 @@ copy_checkout() {
 # minutes under an emulator.
 kernel_tests=(
     tests/optim/test_{parity,step,ema}.py tests/norm/test_{accuracy,properties,arguments}.py
-    tests/data/test_take.py tests/dense/test_kernels.py
+    tests/data/test_take.py tests/dense/test_chain.py tests/dense/test_product.py
+    tests/mlp/test_compiled_step.py::test_a_seed_gives_the_same_bits_everywhere
     tests/data/test_stream.py::test_the_stream_never_changes
     -k "not too_large and not every_length and not sticks and not threads_do_not"
 )

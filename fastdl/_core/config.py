@@ -16,7 +16,7 @@ def set_num_threads(n: int) -> None:
 
     The default is the environment variable `FASTDL_NUM_THREADS`. Without it, the default is the
     number of CPUs that the process may use, or `OMP_NUM_THREADS` if that is lower. The number of
-    threads changes no result, except for the rounding of `MLP`'s matrix products.
+    threads changes no result.
 
     Args:
         n: The number of threads, at least 1. A number above 256 is taken as 256.

@@ -25,6 +25,7 @@ cdef extern from "core/loops.h" nogil:
 
     ctypedef struct fdl_isa:
         const char* name
+        unsigned required_features
         const int* vector_bytes
 
     const fdl_tile_loops* fdl_tile_loops_of(const fdl_isa* isa, int precision)

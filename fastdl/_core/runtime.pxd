@@ -17,6 +17,9 @@ ctypedef void (*Task)(void* context, size_t chunk) noexcept nogil
 # The instruction set in use, which holds the tables of loops.
 cdef const fdl_isa* isa() noexcept nogil
 
+# Whether that instruction set has bfloat16 products, and this CPU runs them faster than float32.
+cdef bint has_fast_bfloat16() noexcept nogil
+
 # The most threads that `parallel` would use if this thread called it.
 cdef int threads() noexcept nogil
 

@@ -7,6 +7,8 @@ cdef extern from "core/loops.h" nogil:
     const fdl_isa* fdl_supported_isa(unsigned cpu_features, int index)
 
 cdef extern from "platform/cpu_features.h" nogil:
+    enum:
+        FDL_CPU_AVX512, FDL_CPU_FAST_BFLOAT16
     unsigned fdl_cpu_features()
     unsigned fdl_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t xcr0)
 
@@ -52,6 +54,10 @@ cdef const fdl_isa* chosen_isa = fdl_supported_isa(cpu_features, 0)
 
 cdef const fdl_isa* isa() noexcept nogil:
     return chosen_isa
+
+
+cdef bint has_fast_bfloat16() noexcept nogil:
+    return cpu_features & FDL_CPU_FAST_BFLOAT16 and chosen_isa.required_features & FDL_CPU_AVX512
 
 
 cdef int threads() noexcept nogil:

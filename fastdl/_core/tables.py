@@ -21,7 +21,7 @@ def _own_labels(data: Any) -> Iterable[Any] | None:
 
 def column_labels(data: Any) -> Labels:
     """The labels of a table's columns, or None for anything that is not a table."""
-    labels = _own_labels(data)
+    labels = None if type(data) is np.ndarray else _own_labels(data)
     return None if labels is None else storable_labels(labels)
 
 

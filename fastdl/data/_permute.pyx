@@ -20,10 +20,6 @@ import numpy as np
 cnp.import_array()
 
 
-cdef extern from "data/splitmix.h" nogil:
-    const uint64_t GOLDEN "FDL_GOLDEN"
-    uint64_t mix "fdl_mix"(uint64_t word)
-
 cdef extern from * nogil:
     """
     #define prefetch_to_write(address) __builtin_prefetch(address, 1)
@@ -108,13 +104,13 @@ cpdef uint64_t first_state(object seed, uint64_t epoch) except? 0:
     cdef uint64_t state = 0
     cdef bytes digits
     if seed <= UINT64_MAX:
-        state = mix(GOLDEN ^ <uint64_t>seed)
+        state = absorb(state, seed)
     else:
         digits = seed.to_bytes((seed.bit_length() + 7) // 8, "little")
         for start in range(0, len(digits), 8):
             word = int.from_bytes(digits[start : start + 8], "little")
-            state = mix((state + GOLDEN) ^ <uint64_t>word)
-    return mix((state + GOLDEN) ^ epoch)
+            state = absorb(state, word)
+    return absorb(state, epoch)
 
 
 def permutation(n, seed, uint64_t epoch):

@@ -1,5 +1,3 @@
 from fastdl._core.types import Array
 
-def multiply(
-    a: Array, b: Array, out: Array, strips: int, in_blocks: bool, by_rows: bool = False
-) -> None: ...
+def multiply(a: Array, b: Array, out: Array, precision: str | None = None) -> None: ...

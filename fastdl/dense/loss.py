@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from fastdl._core.types import Array
-from fastdl.dense import _activations as kernels
 from fastdl.dense.inputs import Moments
 
 CLASSIFICATION_LOSSES = ("cross_entropy", "binary_cross_entropy")
@@ -13,36 +12,28 @@ LOSSES = (*CLASSIFICATION_LOSSES, "squared_error", "poisson")
 
 
 class Loss:
-    """A loss on the targets as they are. Its methods take z, the last layer's linear output."""
+    """A loss on the targets as they are. src_c/dense/loss.c computes it.
 
-    # What the L2 penalty is multiplied by, to be in the units of the reported loss.
+    Attributes:
+        gains: What multiplies each of the last layer's outputs z, if anything does.
+        units: What multiplies each output's reported loss, if anything does.
+        penalty_unit: What multiplies the L2 penalty, to put it in the units of the reported loss.
+    """
+
+    gains: Array | None = None
+    units: Array | None = None
     penalty_unit = 1.0
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
 
     def standardize(self, y: Array) -> Array:
-        """The targets as `value_and_gradient` takes them."""
+        """The targets as the loss takes them."""
         return y
 
-    def value_and_gradient(
-        self, z: Array, targets: Array, weights: Array | None, scale: float
-    ) -> float:
-        """Returns scale·Σ weight·loss over the rows, and overwrites z with the gradient."""
-        return kernels.loss_and_gradient(z, targets, weights, self.kind, scale)
-
-    def prediction_dtype(self, network_dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return network_dtype
-
-    def predict(self, z: Array) -> Array:
-        """The probabilities or the predicted values. It may overwrite z."""
-        if self.kind == "cross_entropy":
-            kernels.softmax(z)
-        elif self.kind == "binary_cross_entropy":
-            kernels.activate(z, None, "sigmoid")
-        elif self.kind == "poisson":
-            np.exp(z, out=z)
-        return z
+    def predictions(self, values: Array) -> Array:
+        """Turns the chain's probabilities, or its z, into what the user gets. It may overwrite."""
+        return np.exp(values, out=values) if self.kind == "poisson" else values
 
 
 class StandardizedLoss(Loss):
@@ -59,37 +50,28 @@ class StandardizedLoss(Loss):
         super().__init__(kind)
         self.moments = moments
         deviation = np.sqrt(moments.var)
-        self._gains: Array | None = None
         if kind == "poisson":
             self._offset = np.zeros_like(moments.mean)
             self._scale = np.where(moments.mean > 0, moments.mean, 1.0)
             gains = np.minimum(deviation / self._scale, 1)
-            self._gains = np.maximum(gains, np.finfo(dtype).eps).astype(dtype)
-            self._units = self._scale
-            self.penalty_unit = float(np.mean(self._units * self._gains**2))
+            self.gains = np.maximum(gains, np.finfo(dtype).eps).astype(dtype)
+            self.units = self._scale
+            self.penalty_unit = float(np.mean(self.units * self.gains**2))
         else:
-            self._offset, self._scale, self._units = moments.mean, deviation, moments.var
-            self.penalty_unit = float(np.mean(self._units))
+            self._offset, self._scale, self.units = moments.mean, deviation, moments.var
+            self.penalty_unit = float(np.mean(self.units))
         self._fits_float32 = _float32_resolves(moments.mean, deviation)
 
     def standardize(self, y: Array) -> Array:
         standardized: Array = (y - self._offset) / self._scale
         return standardized
 
-    def value_and_gradient(
-        self, z: Array, targets: Array, weights: Array | None, scale: float
-    ) -> float:
-        return kernels.loss_and_gradient(
-            z, targets, weights, self.kind, scale, self._gains, self._units
-        )
-
-    def prediction_dtype(self, network_dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return network_dtype if self._fits_float32 else np.dtype(np.float64)
-
-    def predict(self, z: Array) -> Array:
-        standardized = z if self._gains is None else np.exp(z * self._gains, dtype=np.float64)
-        values: Array = self._offset + self._scale * standardized
-        return values
+    def predictions(self, values: Array) -> Array:
+        dtype = values.dtype if self._fits_float32 else np.float64
+        if self.gains is not None:
+            values = np.exp(values * self.gains, dtype=np.float64)
+        predicted: Array = self._offset + self._scale * values
+        return predicted.astype(dtype, copy=False)
 
 
 def _float32_resolves(mean: Array, deviation: Array) -> bool:

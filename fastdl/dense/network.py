@@ -1,16 +1,19 @@
-"""A dense network's arrays, and the order of its layers."""
+"""A dense network's arrays and settings."""
 
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
+from fastdl._core.buffers import new_weights
 from fastdl._core.types import Array
-from fastdl.dense.inputs import Moments
+from fastdl.dense.inputs import Matrix, Moments
 from fastdl.dense.loss import Loss
 
 # Where BatchNorm stands relative to the activation.
 Placement = Literal["before", "after"] | None
+Precision = Literal["bfloat16"] | None
 # Lists of arrays by name, with one array per layer in each list.
 Arrays = dict[str, list[Array]]
 
@@ -19,89 +22,47 @@ BATCHNORM_EPS = 1e-5
 BATCHNORM_DECAY = 0.9
 
 
-class Dense(NamedTuple):
-    """Multiplies by params["weights"][depth]."""
-
-    depth: int
-
-
-class Activation(NamedTuple):
-    """Optionally adds params["biases"][depth], applies `kind`, and optionally applies dropout."""
-
-    depth: int
-    kind: str
-    has_bias: bool
-    has_dropout: bool
-
-
-class Normalization(NamedTuple):
-    """BatchNorm, with params["gammas"][depth] as gamma and params[beta_list][depth] as beta."""
-
-    depth: int
-    beta_list: str
-    relu: bool
-
-
-Layer = Dense | Activation | Normalization
-
-
-class Network(NamedTuple):
+class Network:
     """Refers to arrays that its owner holds, and copies none.
+
+    The owner may replace an array by another of the same shape.
 
     Attributes:
         params: The lists "weights", "biases", "gammas" and "betas". BatchNorm before the
             activation would cancel a bias, so there it uses the layer's bias as its beta, and
             "betas" is empty.
         statistics: BatchNorm's running statistics, as the lists "means" and "variances".
+        dtype: That of the arithmetic. An array of another dtype is converted for each call.
         input_moments: What to standardize the inputs with, if anything.
+        precision: "bfloat16" rounds the factors of each product in training. None does not.
+        widths: The number of inputs, and then each layer's number of units.
     """
 
-    params: Arrays
-    statistics: Arrays
-    activation: str
-    batchnorm: Placement
-    loss: Loss
-    input_moments: Moments | None = None
+    def __init__(
+        self,
+        params: Arrays,
+        statistics: Arrays,
+        activation: str,
+        batchnorm: Placement,
+        loss: Loss,
+        dtype: np.dtype[Any],
+        input_moments: Moments | None = None,
+        precision: Precision = None,
+    ) -> None:
+        self.params, self.statistics = params, statistics
+        self.activation, self.batchnorm, self.loss = activation, batchnorm, loss
+        self.dtype, self.input_moments, self.precision = dtype, input_moments, precision
+        weights = params["weights"]
+        self.widths = [len(weights[0])] + [W.shape[-1] for W in weights]
+        self.has_batchnorm = batchnorm is not None and len(weights) > 1
 
-    @property
-    def dtype(self) -> np.dtype[np.floating]:
-        return self.params["weights"][0].dtype
 
-    @property
-    def has_batchnorm(self) -> bool:
-        """False without hidden layers too, whatever `batchnorm` says."""
-        return bool(self.statistics["means"]) and self.batchnorm is not None
-
-    def layers(self) -> Iterator[Layer]:
-        """The layers in forward order."""
-        last = len(self.params["weights"]) - 1
-        for depth in range(last):
-            yield Dense(depth)
-            yield from self._layers_after_product(depth)
-        yield Dense(last)
-        yield Activation(last, "identity", has_bias=True, has_dropout=False)
-
-    def _layers_after_product(self, depth: int) -> Iterator[Layer]:
-        if self.batchnorm is None:
-            yield Activation(depth, self.activation, has_bias=True, has_dropout=True)
-        elif self.batchnorm == "before":
-            relu = self.activation == "relu"  # BatchNorm's kernel applies it at no extra cost.
-            yield Normalization(depth, beta_list="biases", relu=relu)
-            kind = "identity" if relu else self.activation
-            yield Activation(depth, kind, has_bias=False, has_dropout=True)
-        else:
-            yield Activation(depth, self.activation, has_bias=True, has_dropout=False)
-            yield Normalization(depth, beta_list="betas", relu=False)
-            yield Activation(depth, "identity", has_bias=False, has_dropout=True)
-
-    def batchnorm_arrays(self, layer: Normalization) -> tuple[Array, Array, Array, Array]:
-        """The layer's gamma, beta, running mean and running variance."""
-        return (
-            self.params["gammas"][layer.depth],
-            self.params[layer.beta_list][layer.depth],
-            self.statistics["means"][layer.depth],
-            self.statistics["variances"][layer.depth],
-        )
+def allocate_weights(X: Matrix, units: Sequence[int], dtype: np.dtype[Any]) -> list[Array]:
+    """Zeros for each layer's weights, in the memory order that is fastest for data like X."""
+    first, *others = itertools.pairwise([X.shape[1], *units])
+    # Each non-zero of a sparse X needs one input's weights, so those should be contiguous.
+    first_weights = new_weights(first, dtype, fortran=isinstance(X, np.ndarray))
+    return [first_weights, *(new_weights(shape, dtype) for shape in others)]
 
 
 def new_batchnorm_arrays(weights: Sequence[Array], batchnorm: Placement) -> tuple[Arrays, Arrays]:
@@ -125,3 +86,11 @@ def check_placement(value: object, name: str = "batchnorm") -> Placement:
     if value == "after":
         return "after"
     raise ValueError(f'{name} must be "before", "after" or None, not {value!r}')
+
+
+def check_precision(value: object, name: str = "precision") -> Precision:
+    if value is None:
+        return None
+    if isinstance(value, str) and value == "bfloat16":
+        return "bfloat16"
+    raise ValueError(f'{name} must be "bfloat16" or None, not {value!r}')

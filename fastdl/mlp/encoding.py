@@ -11,6 +11,7 @@ import numpy as np
 
 from fastdl._core.tables import Labels, check_same_labels, column_labels
 from fastdl._core.types import Array
+from fastdl.dense.finite import check_finite
 from fastdl.dense.inputs import Examples, Matrix
 from fastdl.dense.network import Network
 from fastdl.mlp import targets
@@ -34,14 +35,16 @@ class Dataset(NamedTuple):
 
 
 def read_features(X: Any, name: str = "X") -> Features:
+    """X in a form that the kernels read. Prediction checks its values as it reads them."""
     columns = column_labels(X)
-    return Features(read_matrix(X, name, columns), columns, name)
+    return Features(read_matrix(X, name), columns, name)
 
 
 def read_dataset(
     X: Any, y: Any, sample_weight: Any = None, *, loss: str, dtype: np.dtype[Any], name: str = "X"
 ) -> Dataset:
     features = read_features(X, name)
+    check_finite(features.X, name, features.columns)
     rows = features.X.shape[0]
     if loss == "cross_entropy":
         y_columns, y = None, targets.read_labels(y)
@@ -68,7 +71,7 @@ class Schema(NamedTuple):
 
     def check_features(self, features: Features, network: Network) -> Matrix:
         X, columns, name = features
-        width = network.params["weights"][0].shape[0]
+        width = network.widths[0]
         if X.shape[1] != width:
             raise ValueError(f"{name} has {X.shape[1]} columns, but the network takes {width}")
         check_same_labels(columns, self.columns, name)
@@ -80,7 +83,7 @@ class Schema(NamedTuple):
         X = self.check_features(data.features, network)
         if self.classes is not None:
             return Examples(X, targets.encode_labels(data.y, self.classes), data.sample_weight)
-        given, outputs = targets.as_columns(data.y).shape[1], len(network.params["biases"][-1])
+        given, outputs = targets.as_columns(data.y).shape[1], network.widths[-1]
         if given != outputs:
             raise ValueError(f"y has {given} columns, not {outputs}")
         if outputs > 1:  # A single column cannot be mixed up with another.

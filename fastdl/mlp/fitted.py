@@ -1,17 +1,14 @@
 """What an `MLP` holds from its first fit on, and how that fit creates it."""
 
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fastdl._core.buffers import new_weights
 from fastdl._core.state import copy_for
 from fastdl._core.types import Array
 from fastdl.dense.inputs import Moments
 from fastdl.dense.loss import CLASSIFICATION_LOSSES, Loss, StandardizedLoss
-from fastdl.dense.network import Network, new_batchnorm_arrays
+from fastdl.dense.network import Network, allocate_weights, new_batchnorm_arrays
 from fastdl.mlp import targets
 from fastdl.mlp.classes import check_storable
 from fastdl.mlp.early_stopping import EarlyStopping
@@ -48,7 +45,14 @@ class Fitted:
             loss = StandardizedLoss(settings.loss, target_moments, settings.dtype)
         self.schema, self.target_moments = schema, target_moments
         self.network = Network(
-            params, statistics, settings.activation, settings.batchnorm, loss, input_moments
+            params,
+            statistics,
+            settings.activation,
+            settings.batchnorm,
+            loss,
+            settings.dtype,
+            input_moments,
+            settings.precision,
         )
         self.state = TrainingState(self.network, new_optimizer(settings, params))
         self.early_stopping: EarlyStopping | None = None
@@ -70,7 +74,8 @@ def start_fitting(settings: Settings, data: Dataset, declared_classes: Any) -> F
             target_moments = column_moments(y, data.sample_weight)
 
     outputs = targets.as_columns(data.y).shape[1] if classes is None else len(classes)
-    weights = _initial_weights(settings, [X.shape[1], *settings.hidden, outputs])
+    weights = allocate_weights(X, [*settings.hidden, outputs], settings.dtype)
+    _draw_weights(settings, weights)
     if target_moments and settings.init == "auto":
         weights[-1] *= _REGRESSION_OUTPUT_SCALE
     return Fitted(settings, schema, weights, input_moments, target_moments)
@@ -85,9 +90,7 @@ def _classes_for(labels: Array, declared_classes: Any) -> Array:
     return classes
 
 
-def _initial_weights(settings: Settings, widths: Sequence[int]) -> list[Array]:
+def _draw_weights(settings: Settings, weights: list[Array]) -> None:
     draw, rng = initializer(settings), np.random.default_rng(settings.seed)
-    weights = [new_weights(shape, settings.dtype) for shape in itertools.pairwise(widths)]
     for W in weights:
         W[...] = copy_for(W, draw(W.shape, layout="in_out", rng=rng, dtype=W.dtype), "init")
-    return weights

@@ -19,7 +19,7 @@ from fastdl.mlp.progress import ProgressBar
 from fastdl.mlp.safe_points import SafePoints
 from fastdl.mlp.settings import Settings, adjustable_values
 from fastdl.mlp.state import BestEpoch, EpochProgress
-from fastdl.mlp.training import DivergenceError, EpochPlan, Trainer, check_batch_size
+from fastdl.mlp.training import DivergenceError, EpochPlan, Steps, Trainer, check_batch_size
 
 
 class Fit:
@@ -102,12 +102,14 @@ class Fit:
         l2 = settings.l2 * (batch_size / self._batch_size_at(0))
         return EpochPlan(order, batch_size, l2, settings.dropout)
 
-    def record_step(self, rows: int, weight: float, loss: float, penalty: float) -> None:
-        if weight:
-            self._history.batch_cost.append(loss + penalty)
-            self._state.progress.cost += (loss + penalty) * weight
-            self._state.progress.weight += weight
-        self._bar.update(rows)
+    def record_steps(self, steps: Steps) -> None:
+        progress, batch_cost = self._state.progress, self._history.batch_cost
+        for weight, loss, penalty in zip(steps.weights, steps.losses, steps.penalties, strict=True):
+            if weight:
+                batch_cost.append(loss + penalty)
+                progress.cost += (loss + penalty) * weight
+                progress.weight += weight
+        self._bar.update(sum(steps.rows))
 
     def record_epoch(self) -> float:
         state, history = self._state, self._history

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
     from fastdl._core.types import Array, Rate, Seed, State
-    from fastdl.dense.network import Arrays, Placement
+    from fastdl.dense.network import Arrays, Placement, Precision
     from fastdl.optim import Optimizer
 
 
@@ -54,6 +54,8 @@ class MLP(settings.Settings):
         standardize: Whether to standardize the inputs, and a regression's targets, with the
             statistics of the first fit. Predictions and losses stay in the units of y.
         dtype: float32 or float64, for the weights and the arithmetic.
+        precision: "bfloat16" rounds the two factors of each matrix product in training, which is
+            faster on some CPUs. Sums, weights and predictions stay in float32.
         seed: Decides the initial weights, the order of the rows and the dropout.
 
     Attributes:
@@ -82,10 +84,13 @@ class MLP(settings.Settings):
         batch_size: int | Callable[[int], int] | None = 128,
         standardize: bool = True,
         dtype: DTypeLike = np.float32,
+        precision: Precision = None,
         seed: Seed = None,
     ) -> None:
         arguments = locals()
         self._configure({name: arguments[name] for name in MLP._declared_settings})
+        if self.precision and self.dtype != np.float32:
+            raise ValueError(f'precision="{self.precision}" needs dtype=float32, not {self.dtype}')
         self.history = History()
         self._fitted: Fitted | None = None
         self._fit_lock = threading.Lock()
@@ -98,8 +103,9 @@ class MLP(settings.Settings):
     def params(self) -> Arrays:
         """The live lists "weights", "biases", "gammas" and "betas", with one array per layer.
 
-        Each weight matrix has shape (inputs, outputs), in Fortran order. With BatchNorm before the
-        activation, a hidden layer's bias is BatchNorm's beta.
+        Each weight matrix has shape (inputs, outputs), in Fortran order. The first is in C order
+        if the first fit's X was sparse. With BatchNorm before the activation, a hidden layer's
+        bias is BatchNorm's beta.
         """
         return self._require_fitted().network.params
 
@@ -169,10 +175,11 @@ class MLP(settings.Settings):
         """The likeliest labels, 0 or 1 for "binary_cross_entropy", or the predicted values."""
         fitted = self._require_fitted()
         network, schema = fitted.network, fitted.schema
-        X = schema.check_features(read_features(X), network)
+        features = read_features(X)
+        X = schema.check_features(features, network)
         if schema.classes is not None:
-            return schema.classes[inference.predict_classes(network, X)]
-        values = inference.predict_values(network, X)
+            return schema.classes[inference.predict_classes(network, X, features.columns)]
+        values = inference.predict_values(network, X, features.columns)
         if self.loss == "binary_cross_entropy":
             values = (values > 0.5).astype(int)
         return values[:, 0] if schema.flat_targets else values
@@ -181,9 +188,9 @@ class MLP(settings.Settings):
         """A column of probabilities for each of `classes`, or for each column of a binary y."""
         if self.loss not in CLASSIFICATION_LOSSES:
             raise TypeError(f"the loss {self.loss!r} gives no probabilities; use predict")
-        fitted = self._require_fitted()
-        X = fitted.schema.check_features(read_features(X), fitted.network)
-        return inference.predict_values(fitted.network, X)
+        fitted, features = self._require_fitted(), read_features(X)
+        X = fitted.schema.check_features(features, fitted.network)
+        return inference.predict_values(fitted.network, X, features.columns)
 
     def evaluate(
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None

@@ -48,16 +48,11 @@ class SafePoints:
         finally:
             self._end_training()
 
-    def pause(self) -> bool:
-        """Lets waiting readers and signal handlers run, and returns whether there were any.
-
-        It raises whatever a handler raises.
-        """
-        if not (self._reader_is_waiting or self._signals.pending):
-            return False
-        self._end_training()
-        self._begin_training()
-        return True
+    def pause(self) -> None:
+        """Lets waiting readers and signal handlers run. It raises whatever a handler raises."""
+        if self._reader_is_waiting or self._signals.pending:
+            self._end_training()
+            self._begin_training()
 
     def _begin_training(self) -> None:
         self._signals.postpone()

@@ -20,7 +20,7 @@ from fastdl._core.settings import Configurable, Setting, one_of, optional
 from fastdl._core.types import Array, State
 from fastdl.data._permute import resolve_seed
 from fastdl.dense.loss import LOSSES
-from fastdl.dense.network import ACTIVATIONS, Arrays, check_placement
+from fastdl.dense.network import ACTIVATIONS, Arrays, check_placement, check_precision
 from fastdl.optim import SGD, Adam, AdamW, Momentum, Optimizer, RMSprop
 
 _OPTIMIZERS = {kind.__name__.lower(): kind for kind in (SGD, Momentum, RMSprop, Adam, AdamW)}
@@ -59,6 +59,7 @@ class Settings(Configurable):
     optimizer_options = Setting(lambda options, _: dict(options or {}), fixed=True)
     standardize = Setting(check_flag, fixed=True)
     dtype = Setting(lambda dtype, _: float_dtype(dtype), fixed=True)
+    precision = Setting(check_precision, fixed=True)
     seed = Setting(lambda seed, _: resolve_seed(seed), fixed=True)
     dropout = Setting(check_below_one)
     l2 = Setting(check_non_negative)

@@ -8,8 +8,8 @@ import numpy as np
 from fastdl._core.arrays import any_array, real_array
 from fastdl._core.tables import Labels
 from fastdl._core.types import Array
+from fastdl.dense.finite import check_finite
 from fastdl.dense.loss import Loss
-from fastdl.mlp.inputs import check_finite
 
 # Up to _FEW_CLASSES distinct numbers are always taken as labels. Whole numbers that repeat often
 # are taken as labels up to _MANY_CLASSES, and beyond that if they look like class numbers.
@@ -79,6 +79,8 @@ def _look_like_measurements(classes: Array, counts: Array) -> bool:
 
 def encode_labels(labels: Array, classes: Array) -> Array:
     """Each label's position in `classes`."""
+    if _are_class_numbers(labels, classes):  # Sorting would take as long as a small epoch's steps.
+        return labels.astype(np.int64)
     present, inverse = np.unique(labels, return_inverse=True)
     positions = {label: position for position, label in enumerate(classes.tolist())}
     if unknown := [label for label in present.tolist() if label not in positions]:
@@ -88,6 +90,14 @@ def encode_labels(labels: Array, classes: Array) -> Array:
         )
     encoded: Array = np.array([positions[label] for label in present.tolist()], np.int64)[inverse]
     return encoded
+
+
+def _are_class_numbers(labels: Array, classes: Array) -> bool:
+    """Whether the classes are 0, 1, 2 and so on, and each label is one of them."""
+    if labels.dtype.kind not in "iu" or classes.dtype.kind not in "iu":
+        return False
+    are_numbered = np.array_equal(classes, np.arange(len(classes)))
+    return bool(are_numbered and labels.min() >= 0 and labels.max() < len(classes))
 
 
 def read_values(y: object, loss: str, columns: Labels = None) -> Array:

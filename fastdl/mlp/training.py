@@ -1,16 +1,27 @@
 """The one loop of mini-batch training. A `Policy` supplies what differs between its users."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from fastdl import schedules
 from fastdl._core.types import Array
-from fastdl.dense.blas import Split, own_threads
+from fastdl.dense._fused import take_fused_steps
 from fastdl.dense.gradients import Gradients
 from fastdl.dense.network import BATCHNORM_DECAY, Network
 from fastdl.mlp.safe_points import SafePoints
 from fastdl.mlp.state import BestEpoch, EpochProgress, TrainingState
+from fastdl.optim import Optimizer
 from fastdl.optim._elementwise import sum_of_squares
+
+# A compiled call takes about this many multiply-adds' worth of steps, which is some tens of
+# milliseconds. Signal handlers and the progress bar wait for that long.
+_WORK_PER_CALL = 2**31
+# A step of even the smallest network takes as long as this many multiply-adds.
+_MIN_STEP_WORK = 2**18
 
 
 class DivergenceError(FloatingPointError, ValueError):
@@ -24,14 +35,23 @@ class EpochPlan(NamedTuple):
     dropout: float
 
 
+class Steps(NamedTuple):
+    """Some consecutive batches, with their costs from before their updates."""
+
+    rows: list[int]
+    weights: list[float]  # A batch of weight 0 was skipped, and its costs are 0.
+    losses: list[float]
+    penalties: list[float]
+
+
 class Policy(Protocol):
     """Decides the order of the rows, the learning rate and when to stop, and keeps the records."""
 
     def plan_epoch(self) -> EpochPlan:
         """Also sets the optimizer's rate for the epoch."""
 
-    def record_step(self, rows: int, weight: float, loss: float, penalty: float) -> None:
-        """Takes the batch's cost from before its update. A batch of weight 0 was skipped."""
+    def record_steps(self, steps: Steps) -> None:
+        """Its results must not depend on how an epoch's steps are grouped."""
 
     def record_epoch(self) -> float:
         """Returns the validation loss, or NaN if there is none."""
@@ -63,7 +83,7 @@ class Trainer:
         try:
             if callback is None:
                 return self._run_epochs(epochs)
-            for _ in range(epochs):  # The callback gets the usual signal handlers and BLAS threads.
+            for _ in range(epochs):  # The callback gets the usual signal handlers.
                 policy_stopped = self._run_epochs(1)
                 if callback() or policy_stopped:
                     return True
@@ -74,59 +94,85 @@ class Trainer:
                     self._best.return_to_best(self._state)
 
     def _run_epochs(self, epochs: int) -> bool:
-        with self._safe_points.training(), own_threads() as split:
-            self._gradients.follow_replaced_arrays()
+        with self._safe_points.training():
             for _ in range(epochs):
-                self._pause()
-                self._run_epoch(split)
+                self._safe_points.pause()
+                self._run_epoch()
                 if self._policy.should_stop():
                     return True
         return False
 
-    def _pause(self) -> None:
-        if self._safe_points.pause():
-            self._gradients.follow_replaced_arrays()
-
-    def _run_epoch(self, split: Split) -> None:
+    def _run_epoch(self) -> None:
         """Trains on what is left of the epoch."""
         state, plan = self._state, self._policy.plan_epoch()
-        progress, rows = state.progress, len(plan.order)
-        has_batchnorm = state.network.has_batchnorm
-        check_batch_size(state.network, plan.batch_size, rows)
-        while progress.position < rows:
-            end = _batch_end(progress.position, plan.batch_size, rows, has_batchnorm)
-            batch = plan.order[progress.position : end]
-            weight, loss, penalty = self._step(batch, plan, split)
-            progress.position = end
-            self._policy.record_step(len(batch), weight, loss, penalty)
-            if end < rows:  # After the last step, the epoch's records come first.
-                self._pause()
+        check_batch_size(state.network, plan.batch_size, len(plan.order))
+        edges = _batch_edges(state.progress.position, plan, state.network.has_batchnorm)
+        edges = self._take_fused_steps(plan, edges)
+        for first, end in itertools.pairwise(edges.tolist()):
+            weight, loss, weight_squares = self._take_step(plan.order[first:end], plan)
+            self._record(plan, [end - first], [weight], [loss], [weight_squares])
         # Each step notices what the step before it broke, which leaves the last one to check.
-        check_finite_params(state.network, state.optimizer.steps)
+        check_finite_arrays(state.network, state.optimizer.steps)
         validation_loss = self._policy.record_epoch()
         state.epoch += 1
         state.progress = EpochProgress()
         if self._best:
             self._best.offer(validation_loss, state)
 
-    def _step(self, batch: Array, plan: EpochPlan, split: Split) -> tuple[float, float, float]:
-        """Returns the batch's weight, and its loss and penalty from before the update."""
-        step = self._state.optimizer.steps
-        tape = self._gradients.tape_for(len(batch), plan.dropout, split)
+    def _take_fused_steps(self, plan: EpochPlan, edges: Array) -> Array:
+        """Goes as far as the compiled loop can, and returns the edges of the batches left over."""
+        optimizer, chain = self._state.optimizer, self._gradients.chain
+        if not _has_builtin_step(optimizer):
+            return edges
+        steps_per_call = _steps_per_call(self._state, plan.batch_size)
+        while len(edges) > 1:
+            offered = edges[: steps_per_call + 1]
+            costs = take_fused_steps(chain, optimizer, plan.order, offered, plan.l2, plan.dropout)
+            taken = len(costs)
+            self._record(plan, (edges[1 : taken + 1] - edges[:taken]).tolist(), *costs.T.tolist())
+            edges = edges[taken:]
+            if taken < len(offered) - 1:
+                break
+        return edges
+
+    def _take_step(self, batch: Array, plan: EpochPlan) -> tuple[float, float, float]:
+        """Stores the gradients for the optimizer's `step`. Returns what `Chain.forward` does."""
+        chain, step = self._gradients.chain, self._state.optimizer.steps
+        cost = weight, loss, weight_squares = chain.forward(batch, step, plan.dropout, plan.l2 > 0)
+        if not weight:
+            return cost
+        strength = plan.l2 / weight
+        total = loss + l2_penalty(self._state.network, strength, weight_squares)
+        if not math.isfinite(total):
+            raise _divergence(step + 1, f"the cost is {total}")
+        chain.backward()
         try:
-            loss, weight = tape.run(batch, step)
-            if not weight:
-                return 0.0, 0.0, 0.0
-            strength = plan.l2 / weight
-            penalty = l2_penalty(self._state.network, strength)
-            if not math.isfinite(loss + penalty):
-                raise FloatingPointError(f"the cost is {loss + penalty}")
             self._update(strength)
-            # This comes last, so that a schedule or an optimizer that raises changes nothing.
-            tape.update_running_statistics(BATCHNORM_DECAY)
         except FloatingPointError as error:
             raise _divergence(step + 1, str(error)) from None
-        return weight, loss, penalty
+        # This comes last, so that a schedule or an optimizer that raises changes nothing.
+        chain.update_running_statistics(BATCHNORM_DECAY)
+        return cost
+
+    def _record(
+        self,
+        plan: EpochPlan,
+        rows: list[int],
+        weights: list[float],
+        losses: list[float],
+        weight_squares: list[float],
+    ) -> None:
+        """Records the steps just taken, and then offers a safe point."""
+        network, progress = self._state.network, self._state.progress
+        penalties = [
+            l2_penalty(network, plan.l2 / weight, squares) if squares else 0.0
+            for weight, squares in zip(weights, weight_squares, strict=True)
+        ]
+        progress.position += sum(rows)
+        self._policy.record_steps(Steps(rows, weights, losses, penalties))
+        # After the last step, the epoch's records come first.
+        if progress.position < len(plan.order):
+            self._safe_points.pause()
 
     def _update(self, l2_strength: float) -> None:
         optimizer, grads = self._state.optimizer, self._gradients.grads
@@ -138,11 +184,9 @@ class Trainer:
             optimizer.step(grads)
 
 
-def l2_penalty(network: Network, strength: float) -> float:
+def l2_penalty(network: Network, strength: float, weight_squares: float) -> float:
     """(strength/2)·Σ‖W‖², in the units of the reported loss."""
-    if not strength:
-        return 0.0
-    return strength / 2 * sum_of_squares(network.params["weights"]) * network.loss.penalty_unit
+    return strength / 2 * weight_squares * network.loss.penalty_unit
 
 
 def check_batch_size(network: Network, batch_size: int, rows: int) -> None:
@@ -150,19 +194,35 @@ def check_batch_size(network: Network, batch_size: int, rows: int) -> None:
         raise ValueError("BatchNorm needs more than 1 sample in a batch; use batchnorm=None")
 
 
-def check_finite_params(network: Network, step: int) -> None:
-    if not all(sum_of_squares(group) < math.inf for group in network.params.values()):
-        raise _divergence(step, "the weights are not finite")
+def check_finite_arrays(network: Network, step: int) -> None:
+    for name, group in (network.params | network.statistics).items():
+        if not sum_of_squares(group) < math.inf:
+            raise _divergence(step, f"the {name} are not finite")
 
 
-def _batch_end(first: int, batch_size: int, rows: int, has_batchnorm: bool) -> int:
-    """Where the batch that starts at `first` ends."""
-    leaves_one_row = first + batch_size == rows - 1
-    if not (has_batchnorm and leaves_one_row):
-        return min(first + batch_size, rows)
+def _batch_edges(first: int, plan: EpochPlan, has_batchnorm: bool) -> Array:
+    """The positions in the order at which batches start, from `first` on, and then its end."""
+    rows, batch_size = len(plan.order), plan.batch_size
+    edges = np.append(np.arange(first, rows, batch_size), rows)
     # BatchNorm cannot train on one row. Two half batches keep the number of steps that schedules
     # expect, but three rows cannot be halved.
-    return rows - (batch_size + 1) // 2 if batch_size > 2 else rows
+    if has_batchnorm and len(edges) > 2 and edges[-2] == rows - 1:
+        if batch_size == 2:
+            return np.delete(edges, -2)
+        edges[-2] = rows - (batch_size + 1) // 2
+    return edges
+
+
+def _has_builtin_step(optimizer: Optimizer) -> bool:
+    return type(optimizer).step is Optimizer.step and "step" not in vars(optimizer)
+
+
+def _steps_per_call(state: TrainingState, batch_size: int) -> int:
+    if schedules.to_state(state.optimizer.lr) is None:
+        return 1  # A user's function may look at the run, so it is called at its own step.
+    weights = sum(inputs * units for inputs, units in itertools.pairwise(state.network.widths))
+    # A step has three products. The update costs about as much as 16 more rows.
+    return max(1, _WORK_PER_CALL // (3 * weights * (batch_size + 16) + _MIN_STEP_WORK))
 
 
 def _divergence(step: int, symptom: str) -> DivergenceError:

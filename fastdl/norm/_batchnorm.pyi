@@ -22,10 +22,8 @@ def forward(
     var: ArrayLike | None = None,
     out: Array | None = None,
     allow_single_value: bool = False,
-    table: Array | None = None,
     detect_changes: bool = True,
 ) -> tuple[Array, Saved]: ...
-def new_table(features: int) -> Array: ...
 def backward(
     dy: ArrayLike,
     saved: Saved,

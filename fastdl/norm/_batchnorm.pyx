@@ -56,14 +56,12 @@ def forward(
     var=None,
     out=None,
     bint allow_single_value=False,
-    table=None,
     bint detect_changes=True,
 ):
-    """`fastdl.batchnorm_forward`, with three more arguments.
+    """`fastdl.batchnorm_forward`, with two more arguments.
 
     Args:
         allow_single_value: Whether a batch may have just one value per feature.
-        table: From `new_table`, to be used in place of a new one.
         detect_changes: Whether backward refuses an x that has changed. A caller that owns or
             guards x can turn this off.
     """
@@ -80,7 +78,7 @@ def forward(
         )
     if out is not None:
         check_apart(operands.out, "out", operands.x, "x, which backward needs unchanged")
-    cdef Saved saved = new_saved(operands, table)
+    cdef Saved saved = new_saved(operands)
     saved.dgamma_type = dgamma_type
     saved.dbeta_type = dbeta_type
     saved.has_fingerprint = detect_changes
@@ -131,17 +129,12 @@ def inference(x, gamma, beta, mean, var, axis=1, eps=1e-5, relu=False, out=None)
 def moments(x, axis):
     """Returns a (3, C) array of the mean, variance and mean's rounding error, and the count n."""
     cdef Operands operands = new_operands(real_array(x, "x"), axis)
-    cdef Saved saved = new_saved(operands, None)
+    cdef Saved saved = new_saved(operands)
     cdef ndarray packed = operands.packed(operands.x, None)
     if operands.size:
         operands.job.x = packed.data
         normalize(&operands.job)
     return saved.table[:GAMMA].copy(), saved.count
-
-
-def new_table(features):
-    """Room for what forward saves, for a caller that does not want each call to allocate it."""
-    return np.empty((TABLE_ROWS, features))
 
 
 cdef class Saved:
@@ -186,7 +179,7 @@ cdef class Saved:
         return other
 
 
-cdef Saved new_saved(Operands operands, ndarray table):
+cdef Saved new_saved(Operands operands):
     cdef BatchNormJob* job = &operands.job
     cdef Saved saved = Saved.__new__(Saved)
     cdef cnp.npy_intp[2] shape = [<int>TABLE_ROWS, job.features]
@@ -196,10 +189,7 @@ cdef Saved new_saved(Operands operands, ndarray table):
     saved.relu = job.relu
     saved.frozen = job.frozen
     saved.count = job.rows * job.run
-    if table is None:
-        saved.table = new_output(2, shape, C_ORDER, cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64))
-    else:
-        saved.table = check_packed(table, "table", cnp.NPY_FLOAT64, shape[0], shape[1], True)
+    saved.table = new_output(2, shape, C_ORDER, cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64))
     if not saved.count:
         saved.table.fill(np.nan)
     job.table = <double*>saved.table.data

@@ -56,20 +56,6 @@ def fold_batchnorm(
         bias = as_floats(bias, "bias")
         if bias.size != outputs or outputs not in bias.shape:
             raise ValueError(f"bias has shape {bias.shape}, but weight has {outputs} outputs")
-    return fold_arrays(weight, bias, axis, gamma, beta, mean, var, eps)
-
-
-def fold_arrays(
-    weight: Array,
-    bias: Array | None,
-    axis: int,
-    gamma: Array | None,
-    beta: Array | None,
-    mean: Array,
-    var: Array,
-    eps: float,
-) -> tuple[Array, Array]:
-    """Returns the weight scaled along `axis`, and the bias passed through the BatchNorm."""
     zeros = np.zeros(len(mean), weight.dtype)
     if bias is None:
         bias = zeros

@@ -12,5 +12,5 @@ cdef class Rule:
     ) except -1
     cdef bint eps_vanishes(self, int precision) noexcept
     cdef int check_eps(self, int precision, str name) except -1
-    cdef fdl_scalars scalars(self, double lr, double weight_decay, Py_ssize_t step) noexcept
-    cdef void adjust_scalars(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept
+    cdef fdl_scalars scalars(self, double lr, double weight_decay, Py_ssize_t step) noexcept nogil
+    cdef void adjust(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept nogil

@@ -21,7 +21,7 @@ cdef inline double smallest_normal(int precision) noexcept:
 cdef class Rule:
     """An update rule: which loop to run, with which state and which scalars.
 
-    A subclass sets `formula` and `state_names`, and overrides `adjust_scalars`. `state_names` has
+    A subclass sets `formula` and `state_names`, and overrides `adjust`. `state_names` has
     a name for each of the loop's three state slots, or None where the settings need no state.
     """
 
@@ -47,7 +47,7 @@ cdef class Rule:
             )
         return 0
 
-    cdef fdl_scalars scalars(self, double lr, double weight_decay, Py_ssize_t step) noexcept:
+    cdef fdl_scalars scalars(self, double lr, double weight_decay, Py_ssize_t step) noexcept nogil:
         cdef fdl_scalars scalars = fdl_scalars(
             grad_scale=-1 if self.maximize else 1,
             weight_decay=0 if self.decoupled_decay else weight_decay,
@@ -63,10 +63,10 @@ cdef class Rule:
             eps=self.eps,
             rate=lr,
         )
-        self.adjust_scalars(&scalars, lr, step)
+        self.adjust(&scalars, lr, step)
         return scalars
 
-    cdef void adjust_scalars(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+    cdef void adjust(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept nogil:
         """Changes the scalars of plain gradient descent into this rule's, for a step from 1."""
 
 
@@ -85,7 +85,7 @@ cdef class SgdRule(Rule):
         self.lr_in_velocity = check_flag(lr_in_velocity, "lr_in_velocity")
         self.state_names = ("velocity", None, None) if self.momentum else (None, None, None)
 
-    cdef void adjust_scalars(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+    cdef void adjust(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept nogil:
         cdef double grad_weight = 1
         if not self.momentum:
             return
@@ -110,7 +110,7 @@ cdef class MomentumRule(Rule):
         self.beta = check_below_one(beta, "beta")
         self.state_names = ("velocity", None, None)
 
-    cdef void adjust_scalars(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+    cdef void adjust(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept nogil:
         scalars.decay1 = self.beta
         scalars.weight1 = 1 - self.beta
 
@@ -136,7 +136,7 @@ cdef class RmspropRule(Rule):
             "velocity" if self.momentum else None,
         )
 
-    cdef void adjust_scalars(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+    cdef void adjust(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept nogil:
         scalars.decay1 = self.momentum
         scalars.decay2 = self.beta
         scalars.weight2 = 1 - self.beta
@@ -167,7 +167,7 @@ cdef class AdamRule(Rule):
         else:
             self.state_names = ("m", "v", None)
 
-    cdef void adjust_scalars(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept:
+    cdef void adjust(self, fdl_scalars* scalars, double lr, Py_ssize_t step) noexcept nogil:
         cdef double root_correction = sqrt(1 - pow(self.beta2, step))
         scalars.decay1 = self.beta1
         scalars.weight1 = 1 - self.beta1

@@ -8,7 +8,6 @@ from numpy cimport ndarray
 from fastdl._core.arrays cimport precision_of
 from fastdl._core.scalars cimport check_non_negative, check_positive, check_rate
 from fastdl.optim._elementwise cimport Tensor
-from fastdl.optim._parameters cimport ParameterSet
 from fastdl.optim._rules cimport Rule
 from fastdl.optim._update cimport take_step
 
@@ -36,18 +35,6 @@ cdef class L2Penalty:
 
 cdef class Stepper(ParameterSet):
     """The compiled half of an optimizer. A call through Python would outlast a small step."""
-
-    cdef Rule _rule
-    cdef tuple _state
-    cdef object _lr, _grad_norm
-    cdef double _max_grad_norm
-    cdef ndarray _decays, _skip_counts
-    cdef Py_ssize_t _steps
-    cdef list _penalties  # The coefficients of each `l2_penalty` block that is open.
-
-    # What can separate the parameters from the model: see containers.py and copy_links.py.
-    cdef readonly list _watched_dicts, _pending_links
-    cdef bint _links_are_checked
 
     def __cinit__(self):
         self._penalties = []
@@ -132,6 +119,11 @@ cdef class Stepper(ParameterSet):
                 return True
         return False
 
+    cdef int _check_links(self) except -1:
+        if not self._links_are_checked or self._any_dict_is_displaced():
+            self._repair_links()
+        return 0
+
     @property
     def steps(self):
         """How many steps have been taken."""
@@ -157,12 +149,12 @@ cdef class Stepper(ParameterSet):
     @property
     def current_lr(self):
         """The rate that the next step will use."""
-        return self._next_lr()
+        return self._rate_at(self._steps)
 
-    cdef double _next_lr(self) except? -1:
+    cdef double _rate_at(self, Py_ssize_t step) except? -1:
         if type(self._lr) is float:
             return self._lr
-        return check_non_negative(self._lr(self._steps), "the rate from the lr schedule")
+        return check_non_negative(self._lr(step), "the rate from the lr schedule")
 
     def step(self, grads):
         """Updates the parameters in place. If it raises an error, nothing has changed.
@@ -171,8 +163,7 @@ cdef class Stepper(ParameterSet):
             grads: The gradients, nested like the parameters. None in place of a gradient, or of a
                 branch, leaves those parameters, their state and their step counts as they are.
         """
-        if not self._links_are_checked or self._any_dict_is_displaced():
-            self._repair_links()
+        self._check_links()
         self._acquire()
         try:
             self._step(grads)
@@ -214,16 +205,12 @@ cdef class Stepper(ParameterSet):
             raise RuntimeError(f"this {type(self).__name__} is not initialized")
         if self._steps == PY_SSIZE_T_MAX:
             raise OverflowError(f"the step count has reached its limit of {sys.maxsize}")
-        cdef double lr = self._next_lr()
-        cdef double* decays = <double*>self._decays.data
+        cdef double lr = self._rate_at(self._steps)
         cdef Py_ssize_t* skipped = <Py_ssize_t*>self._skip_counts.data
         cdef Tensor* tensors = self._tensors
         cdef Py_ssize_t k
         self._describe(grads, self._state)
-        for k in range(self._count):
-            tensors[k].step = self._steps + 1 - skipped[k]
-            tensors[k].weight_decay = decays[k]
-            tensors[k].l2 = 0
+        self._number_the_step()
         for coefficients in self._penalties:
             for k in range(self._count):
                 tensors[k].l2 += <double>(<list>coefficients)[k]
@@ -236,3 +223,45 @@ cdef class Stepper(ParameterSet):
         for k in range(self._count):
             skipped[k] += self._inputs[k] is None
         return 0
+
+    cdef void _number_the_step(self) noexcept nogil:
+        """Gives each tensor its step count and its weight decay for the next step."""
+        cdef const double* decays = <double*>self._decays.data
+        cdef const Py_ssize_t* skipped = <Py_ssize_t*>self._skip_counts.data
+        cdef Py_ssize_t k
+        for k in range(self._count):
+            self._tensors[k].step = self._steps + 1 - skipped[k]
+            self._tensors[k].weight_decay = decays[k]
+            self._tensors[k].l2 = 0
+
+    cdef bint _can_fuse(self, size_t steps) except -1:
+        """Whether the next steps can update each part of a parameter without the other parts."""
+        return (
+            self._rule is not None
+            and self._max_grad_norm == INFINITY
+            and not self._penalties
+            and <size_t>(PY_SSIZE_T_MAX - self._steps) >= steps
+        )
+
+    cdef int _begin_fused_steps(self, object grads) except -1:
+        """Checks the parameters as `step` does, and describes them in `_tensors`."""
+        self._check_links()
+        self._acquire()
+        try:
+            return self._describe(grads, self._state)
+        except BaseException:
+            self._release()
+            raise
+
+    cdef ndarray _next_rates(self, size_t steps):
+        cdef ndarray rates = np.empty(steps)
+        cdef size_t i
+        for i in range(steps):
+            (<double*>rates.data)[i] = self._rate_at(self._steps + i)
+        return rates
+
+    cdef void _end_fused_steps(self, object grad_norm) noexcept:
+        """Takes the norm of the last step's gradients, or None to keep the one before."""
+        if grad_norm is not None:
+            self._grad_norm = grad_norm if self._rule.check_finite else None
+        self._release()

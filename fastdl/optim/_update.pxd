@@ -13,3 +13,4 @@ cdef void add_operands(
 cdef double take_step(
     Tensor* tensors, size_t count, Rule rule, double lr, double max_grad_norm, tuple names
 ) except? -1
+cdef void set_scalars(Tensor* tensors, size_t count, Rule rule, double lr) noexcept nogil

@@ -73,7 +73,7 @@ cdef double take_step(
     return norm
 
 
-cdef void set_scalars(Tensor* tensors, size_t count, Rule rule, double lr) noexcept:
+cdef void set_scalars(Tensor* tensors, size_t count, Rule rule, double lr) noexcept nogil:
     cdef const Tensor* previous = NULL
     cdef Tensor* tensor
     cdef size_t k
@@ -90,7 +90,7 @@ cdef void set_scalars(Tensor* tensors, size_t count, Rule rule, double lr) noexc
         previous = tensor
 
 
-cdef inline bint same_settings(const Tensor* a, const Tensor* b) noexcept:
+cdef inline bint same_settings(const Tensor* a, const Tensor* b) noexcept nogil:
     return a.step == b.step and a.weight_decay == b.weight_decay and a.l2 == b.l2
 
 

@@ -1,9 +1,11 @@
-"""The specification of the kernels, in plain NumPy, under the same names and signatures.
+"""The specification of the kernels, in plain NumPy.
 
+Each function but `training_step`, which specifies `MLP`, has its kernel's name and signature.
 It is written to be read: it checks little, is slow, and fastdl never falls back on it.
 """
 
 from fastdl.reference.batchnorm import batchnorm_backward, batchnorm_forward, batchnorm_inference
+from fastdl.reference.dense import training_step
 from fastdl.reference.optim import adam_update, momentum_update, rmsprop_update, sgd_update
 from fastdl.reference.shuffle import permutation, take
 
@@ -17,4 +19,5 @@ __all__ = [
     "rmsprop_update",
     "sgd_update",
     "take",
+    "training_step",
 ]

@@ -2,9 +2,8 @@
 
 import copy
 import functools
-import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,14 +14,21 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastdl._core.buffers import new_weights
 from fastdl._core.scalars import check_below_one
 from fastdl._core.tables import Labels, check_same_labels, column_labels, refuse_non_numeric_column
 from fastdl._core.types import Array, State
+from fastdl.dense.finite import check_finite
 from fastdl.dense.gradients import Gradients
 from fastdl.dense.inputs import Examples, Matrix
 from fastdl.dense.loss import Loss
-from fastdl.dense.network import Network, Placement, check_placement, new_batchnorm_arrays
+from fastdl.dense.network import (
+    Network,
+    Placement,
+    allocate_weights,
+    check_placement,
+    check_precision,
+    new_batchnorm_arrays,
+)
 from fastdl.mlp.encoding import checksum
 from fastdl.mlp.inputs import read_matrix, read_sample_weight
 from fastdl.mlp.safe_points import SafePoints
@@ -31,7 +37,7 @@ from fastdl.optim import Optimizer
 from fastdl.sklearn.lbfgs import LbfgsFit
 from fastdl.sklearn.policy import StochasticFit, new_optimizer
 
-_FLOATS = (np.float64, np.float32)
+_FLOATS = _FLOAT64, _FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
 _NO_BATCHNORM: State = {"gammas": [], "betas": [], "means": [], "variances": []}
 # By scikit-learn's name for the output's activation.
 _LOSSES = {
@@ -46,6 +52,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
     """Goes before scikit-learn's own class, which keeps the arguments, tags and initialization."""
 
     # These defaults serve an estimator whose weights were assigned, or that is from an old pickle.
+    precision: Any = None
     _placement: Placement = None
     _optimizer: Optimizer | State | None = None  # A pickle holds its state.
     _columns: Labels = None
@@ -86,11 +93,13 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             raise ValueError("partial_fit does not support early_stopping=True")
         if check_below_one(self.dropout, "dropout") and self.solver == "lbfgs":
             raise ValueError("L-BFGS needs a cost that is the same each time, so no dropout")
+        if check_precision(self.precision) and self.solver == "lbfgs":
+            raise ValueError("L-BFGS needs a smooth cost, so no precision")
         first = not (hasattr(self, "coefs_") and (incremental or self.warm_start))
         examples, y = self._read_examples(X, y, sample_weight, first)
         random = check_random_state(self.random_state)
         if first:
-            self._initialize_network(examples.X.shape[1], examples.X.dtype, random)
+            self._initialize_network(examples.X, random)
         elif check_placement(self.batchnorm) != self._placement:
             raise ValueError("batchnorm cannot change once training has begun")
         network = self._trainable_network()
@@ -117,7 +126,8 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         if first:
             self._columns = columns
         X = self._read_matrix(X, columns)
-        dtype = X.dtype if first else self._weights_dtype()
+        check_finite(X, "X", columns)
+        dtype = self._training_dtype([X.dtype] if first else self.coefs_)
         if np.isscalar(sample_weight):
             sample_weight = np.full(X.shape[0], sample_weight)
         weights = read_sample_weight(sample_weight, X.shape[0], dtype)
@@ -136,20 +146,19 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
     def _read_matrix(self, X: Matrix, columns: Labels) -> Matrix:
         # scikit-learn compares column labels only if they are strings.
         check_same_labels(columns, self._columns, "X")
-        return read_matrix(X, "X", columns)
+        return read_matrix(X, "X")
 
-    def _initialize_network(
-        self, features: int, dtype: np.dtype[Any], random: np.random.RandomState
-    ) -> None:
+    def _initialize_network(self, X: Matrix, random: np.random.RandomState) -> None:
         hidden = np.ravel(self.hidden_layer_sizes).tolist()
         if any(width < 1 for width in hidden):
             raise ValueError(f"hidden_layer_sizes must be > 0, got {hidden}.")
         self._placement, self._random_state = check_placement(self.batchnorm), random
-        self.coefs_, self.intercepts_ = [], []
-        for shape in itertools.pairwise([features, *hidden, self.n_outputs_]):
-            weights, biases = self._init_coef(*shape, dtype)  # Subclasses like to override it.
-            self.coefs_.append(new_weights(shape, dtype))
-            self.coefs_[-1][...] = weights
+        self.coefs_ = allocate_weights(
+            X, [*hidden, self.n_outputs_], self._training_dtype([X.dtype])
+        )
+        self.intercepts_ = []
+        for W in self.coefs_:
+            W[...], biases = self._init_coef(*W.shape, W.dtype)  # Subclasses like to override it.
             self.intercepts_.append(biases)
         params, statistics = new_batchnorm_arrays(self.coefs_, self._placement)
         self.batchnorm_ = params | statistics
@@ -216,38 +225,50 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         if data != self._validated_data:  # Scores on other data are no standard for this data.
             self.best_validation_score_, self._stalled, self._validated_data = -np.inf, 0, data
 
-    def _weights_dtype(self) -> np.dtype[Any]:
-        return np.result_type(np.float32, *self.coefs_)
+    def _training_dtype(self, sources: Sequence[Any]) -> np.dtype[Any]:
+        """The dtype of the weights, from X in a first fit and from the weights after that."""
+        if self.precision:
+            return _FLOAT32
+        return np.result_type(np.float32, *sources)
 
     def _trainable_network(self) -> Network:
         """Makes the fitted attributes the very arrays that training will update."""
-        network = self._network(self._weights_dtype(), writable=True)
+        network = self._network(self._training_dtype(self.coefs_))
+        for lists in (network.params, network.statistics):
+            for name, arrays in lists.items():
+                lists[name] = [_updatable(array, network.dtype) for array in arrays]
         self.coefs_, self.intercepts_ = network.params["weights"], network.params["biases"]
-        arrays = network.params | network.statistics
-        self.batchnorm_ = {name: arrays[name] for name in _NO_BATCHNORM}
+        all_lists = network.params | network.statistics
+        self.batchnorm_ = {name: all_lists[name] for name in _NO_BATCHNORM}
         return network
 
-    def _network(self, dtype: np.dtype[Any], *, writable: bool = False) -> Network:
-        """A network over the fitted arrays as they are now. It copies only those it cannot use."""
-        biases = [b if np.ndim(b) == 1 else np.ravel(b) for b in self.intercepts_]
-        fitted = {"weights": self.coefs_, "biases": biases}
-        fitted |= self.batchnorm_ if self._placement else _NO_BATCHNORM
-        params = {name: [_usable(a, dtype, writable) for a in fitted[name]] for name in fitted}
-        statistics = {name: params.pop(name) for name in ("means", "variances")}
+    def _network(self, dtype: np.dtype[Any]) -> Network:
+        """A network over the fitted arrays as they are now. Users assign all kinds of arrays."""
+        batchnorm = self.batchnorm_ if self._placement else _NO_BATCHNORM
+        params = {
+            "weights": list(map(np.asarray, self.coefs_)),
+            "biases": [b if b.ndim == 1 else b.ravel() for b in map(np.asarray, self.intercepts_)],
+            "gammas": batchnorm["gammas"],
+            "betas": batchnorm["betas"],
+        }
+        statistics = {"means": batchnorm["means"], "variances": batchnorm["variances"]}
         activation = "sigmoid" if self.activation == "logistic" else self.activation
         loss = _LOSSES[self.out_activation_]
-        return Network(params, statistics, activation, self._placement, loss)
+        return Network(
+            params, statistics, activation, self._placement, loss, dtype, None, self.precision
+        )
 
     def _network_for(self, X: Matrix) -> Network:
-        return self._network(np.result_type(X.dtype, np.asarray(self.coefs_[0]).dtype, np.float32))
+        dtype = np.promote_types(X.dtype, np.asarray(self.coefs_[0]).dtype)
+        return self._network(_FLOAT32 if dtype == _FLOAT32 else _FLOAT64)
 
     def _read_queries(self, X: Any) -> Matrix:
-        """Checks the X of a prediction."""
+        """Checks the form of a prediction's X. The prediction itself checks the values."""
         # scikit-learn's checks take longer than predicting a row, and always pass such an array.
         is_plain = type(X) is np.ndarray and X.dtype in _FLOATS and X.ndim == 2 and len(X)
         fits = is_plain and hasattr(self, "coefs_") and X.shape[1] == len(self.coefs_[0])
         if fits and not hasattr(self, "feature_names_in_"):
-            return read_matrix(X, "X", None)
+            return X
         check_is_fitted(self, "coefs_")
         return self._read_matrix(self._validate_with_sklearn(X, reset=False), column_labels(X))
 
@@ -278,9 +299,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         super().__setstate__(state)
 
 
-def _usable(values: Any, dtype: np.dtype[Any], writable: bool) -> Array:
-    """The array itself if the kernels can use it, in C or Fortran order, or else a copy."""
+def _updatable(values: Any, dtype: np.dtype[Any]) -> Array:
+    """The array itself if the kernels can update it, in C or Fortran order, or else a copy."""
     array = np.asarray(values, dtype)
-    flags = array.flags
-    usable = flags.forc and flags.aligned and (flags.writeable or not writable)
-    return array if usable else array.copy("K")
+    return array if array.flags.forc and array.flags.behaved else array.copy("K")

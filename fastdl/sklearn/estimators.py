@@ -11,6 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 from sklearn.utils.validation import column_or_1d
 
+from fastdl._core.tables import Labels, column_labels
 from fastdl._core.types import Array
 from fastdl.dense.inference import predict_classes, predict_values
 from fastdl.dense.inputs import Matrix
@@ -18,24 +19,31 @@ from fastdl.dense.loss import Loss
 from fastdl.mlp.targets import encode_values, read_values
 from fastdl.sklearn.base import BaseMLP
 
+_OUR_ARGUMENTS = ("batchnorm", "dropout", "precision")
+
 
 def _is_stochastic(estimator: Any) -> bool:
     return bool(estimator.solver != "lbfgs")
 
 
 def _with_our_arguments(cls: Any) -> Any:
-    """Gives a class scikit-learn's constructor, with `batchnorm` and `dropout` added."""
+    """Gives a class scikit-learn's constructor, with our three arguments added."""
     sklearn_init = cls.__bases__[-1].__init__
 
     def __init__(
-        self: Any, *args: Any, batchnorm: Any = None, dropout: float = 0.0, **kwargs: Any
+        self: Any,
+        *args: Any,
+        batchnorm: Any = None,
+        dropout: float = 0.0,
+        precision: Any = None,
+        **kwargs: Any,
     ) -> None:
         sklearn_init(self, *args, **kwargs)
-        self.batchnorm, self.dropout = batchnorm, dropout
+        self.batchnorm, self.dropout, self.precision = batchnorm, dropout, precision
 
     # scikit-learn finds an estimator's arguments in the signature of its constructor.
     signature, ours = inspect.signature(sklearn_init), inspect.signature(__init__).parameters
-    parameters = [*signature.parameters.values(), ours["batchnorm"], ours["dropout"]]
+    parameters = [*signature.parameters.values(), *(ours[name] for name in _OUR_ARGUMENTS)]
     vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
     cls.__init__ = __init__
     return cls
@@ -54,12 +62,14 @@ def _flattened(y: Any) -> Array:
 
 @_with_our_arguments
 class MLPClassifier(BaseMLP, neural_network.MLPClassifier):  # type: ignore[misc]
-    """`sklearn.neural_network.MLPClassifier`, with its arguments and attributes, and two more.
+    """`sklearn.neural_network.MLPClassifier`, with its arguments and attributes, and three more.
 
     Args:
         batchnorm: "before" the activation, "after" it, or None. The fitted `batchnorm_` holds its
             arrays. Before the activation, a hidden layer's intercept is BatchNorm's beta.
         dropout: The share of each hidden layer's outputs that a training step drops.
+        precision: "bfloat16" rounds the two factors of each matrix product in training, which is
+            faster on some CPUs. The weights are then float32, whatever the dtype of X.
     """
 
     _metric = staticmethod(metrics.accuracy_score)
@@ -86,21 +96,21 @@ class MLPClassifier(BaseMLP, neural_network.MLPClassifier):  # type: ignore[misc
 
     def predict(self, X: Any) -> Any:
         """The likeliest labels."""
-        return self._predict_matrix(self._read_queries(X))
+        return self._predict_matrix(self._read_queries(X), column_labels(X))
 
     def predict_proba(self, X: Any) -> Array:
         """A column of probabilities for each of `classes_`."""
-        X = self._read_queries(X)
-        probabilities = predict_values(self._network_for(X), X)
+        X, columns = self._read_queries(X), column_labels(X)
+        probabilities = predict_values(self._network_for(X), X, columns)
         return (
             np.hstack([1 - probabilities, probabilities]) if self.n_outputs_ == 1 else probabilities
         )
 
-    def _predict_matrix(self, X: Matrix) -> Any:
+    def _predict_matrix(self, X: Matrix, columns: Labels = None) -> Any:
         network = self._network_for(X)
         if self.out_activation_ == "softmax":
-            return self.classes_[predict_classes(network, X)]
-        chosen = predict_values(network, X) > 0.5
+            return self.classes_[predict_classes(network, X, columns)]
+        chosen = predict_values(network, X, columns) > 0.5
         if self.n_outputs_ == 1:
             return np.where(chosen[:, 0], self.classes_[-1:], self.classes_[:1])
         return self._label_binarizer.inverse_transform(chosen.astype(int))
@@ -139,7 +149,7 @@ class MLPClassifier(BaseMLP, neural_network.MLPClassifier):  # type: ignore[misc
 
 @_with_our_arguments
 class MLPRegressor(BaseMLP, neural_network.MLPRegressor):  # type: ignore[misc]
-    """`sklearn.neural_network.MLPRegressor`, plus `MLPClassifier`'s two arguments."""
+    """`sklearn.neural_network.MLPRegressor`, plus `MLPClassifier`'s three arguments."""
 
     _metric = staticmethod(metrics.r2_score)
 
@@ -156,10 +166,10 @@ class MLPRegressor(BaseMLP, neural_network.MLPRegressor):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """The predicted values: a vector for one target."""
-        return self._predict_matrix(self._read_queries(X))
+        return self._predict_matrix(self._read_queries(X), column_labels(X))
 
-    def _predict_matrix(self, X: Matrix) -> Array:
-        values = predict_values(self._network_for(X), X)
+    def _predict_matrix(self, X: Matrix, columns: Labels = None) -> Array:
+        values = predict_values(self._network_for(X), X, columns)
         return values[:, 0] if values.shape[1] == 1 else values
 
     def _encode_targets(self, y: Any, first: bool, dtype: np.dtype[Any]) -> Array:

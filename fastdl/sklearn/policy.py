@@ -16,7 +16,7 @@ from fastdl.dense.gradients import Gradients
 from fastdl.dense.network import Arrays, Network
 from fastdl.mlp.safe_points import SafePoints
 from fastdl.mlp.state import BestEpoch, TrainingState
-from fastdl.mlp.training import EpochPlan, Trainer, check_batch_size
+from fastdl.mlp.training import EpochPlan, Steps, Trainer, check_batch_size
 from fastdl.optim import SGD, Adam, Optimizer
 
 # One of our estimators. The policy reads its arguments, and fills in its fitted attributes.
@@ -49,8 +49,7 @@ def new_optimizer(estimator: Estimator, params: Arrays) -> Optimizer:
 
 def reported_loss(network: Network, loss: float) -> float:
     """scikit-learn descends on the sum of the targets' squared errors, but reports their mean."""
-    outputs = len(network.params["biases"][-1])
-    return loss / outputs if network.loss.kind == "squared_error" else loss
+    return loss / network.widths[-1] if network.loss.kind == "squared_error" else loss
 
 
 class StochasticFit:
@@ -104,8 +103,10 @@ class StochasticFit:
             self._order = self._order[self._random.permutation(len(self._order))]
         return EpochPlan(self._order, self._batch_size, estimator.alpha, estimator.dropout)
 
-    def record_step(self, rows: int, weight: float, loss: float, penalty: float) -> None:
-        self._state.progress.cost += (reported_loss(self._state.network, loss) + penalty) * rows
+    def record_steps(self, steps: Steps) -> None:
+        network, progress = self._state.network, self._state.progress
+        for rows, loss, penalty in zip(steps.rows, steps.losses, steps.penalties, strict=True):
+            progress.cost += (reported_loss(network, loss) + penalty) * rows
 
     def record_epoch(self) -> float:
         estimator, rows = self._estimator, len(self._order)

@@ -8,7 +8,10 @@
 
 #include "core/tile.h"
 #include "data/gather.h"
-#include "dense/activations.h"
+#include "dense/inputs.h"
+#include "dense/layer.h"
+#include "dense/loss.h"
+#include "dense/product.h"
 #include "init/draw.h"
 #include "norm/batchnorm.h"
 #include "optim/optim.h"
@@ -20,7 +23,10 @@
 #define FDL_LOOP_FILES(TYPED, UNTYPED, isa)                                                        \
     TYPED(isa, fdl_tile_loops, "core/tile.c")                                                      \
     UNTYPED(isa, fdl_gather_loops, "data/gather.c")                                                \
-    TYPED(isa, fdl_dense_loops, "dense/activations.c")                                             \
+    TYPED(isa, fdl_input_loops, "dense/inputs.c")                                                  \
+    TYPED(isa, fdl_layer_loops, "dense/layer.c")                                                   \
+    TYPED(isa, fdl_loss_loops, "dense/loss.c")                                                     \
+    TYPED(isa, fdl_product_loops, "dense/product.c")                                               \
     TYPED(isa, fdl_draw_loops, "init/draw.c")                                                      \
     TYPED(isa, fdl_batchnorm_loops, "norm/batchnorm.c")                                            \
     TYPED(isa, fdl_feature_loops, "norm/feature_math.c")                                           \

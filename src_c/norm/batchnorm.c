@@ -265,8 +265,8 @@ INLINE void sum_runs(const operands *with, const fdl_group *group, const fdl_blo
                 *own = add_runs(*own, &lanes, with, feature, i, stride, depth, length);
         }
     for (size_t feature = 0; feature < features; feature++) {
-        sum[feature] = sum_lanes(lanes.sum + feature * LANES);
-        dot[feature] = sum_lanes(lanes.dot + feature * LANES);
+        sum[feature] = sum_pairwise(lanes.sum + feature * LANES, LANES);
+        dot[feature] = sum_pairwise(lanes.dot + feature * LANES, LANES);
     }
 }
 

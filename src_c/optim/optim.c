@@ -2,7 +2,7 @@
  * bit. Options are scalars or loop-invariant branches, never copies of a formula. */
 #include "optim/optim.h"
 
-#include "simd/simd.h"
+#include "simd/shuffle.h"
 
 typedef struct {
     unaligned_real *param, *state[FDL_STATE_SLOTS];
@@ -150,34 +150,60 @@ static void update_average(const fdl_scalars *scalars, char *const *arrays, size
     sweep(average, scalars, arrays, size);
 }
 
-/* CHAINS independent sums hide the latency of an addition. Each takes only DEPTH terms before it
- * is added to the float64 totals, which keeps rounding errors small. */
-enum { CHAINS = 4, DEPTH = 16 };
+/* Independent sums hide the latency of an addition. There is one for each value of 4 cache lines,
+ * so that the norm has the same bits on every vector width. SSE2 rounds differently in any case,
+ * and has too few registers for that many. Each sum takes only DEPTH terms before it is added to
+ * the float64 totals, which keeps rounding errors small. */
+enum {
+    GROUPS = 4,
+    GROUP_VECTORS = HAS_FUSED_MULTIPLY_ADD ? LINE_VECTORS : 1,
+    GROUP_VALUES = GROUP_VECTORS * LANES,
+    DEPTH = 16,
+};
 
-INLINE void add_square(vec value, vec *squares, vec *peaks) {
-    *squares = multiply_add(value, value, *squares);
-    *peaks = at_least(magnitude(value), *peaks);
+typedef struct {
+    vec squares[GROUP_VECTORS], peaks;
+} group_sums;
+
+/* Takes the group of values at `first`. Any at or past `size` count as 0. */
+INLINE void add_group(group_sums *sums, const unaligned_real *values, size_t first, size_t size,
+                      real prescale) {
+    UNROLL
+    for (size_t part = 0; part < GROUP_VECTORS; part++) {
+        vec value = prescale * load_within(values, first + part * LANES, size);
+        sums->squares[part] = multiply_add(value, value, sums->squares[part]);
+        sums->peaks = at_least(magnitude(value), sums->peaks);
+    }
 }
 
 /* The sum of (prescale * value)^2, and the largest |prescale * value|. */
 INLINE double sum_squares(const unaligned_real *values, size_t size, real prescale, real *peak) {
-    double totals[LANES] = {0};
-    vec peaks[CHAINS] = {{0}}, rounding_error = {0};
+    double totals[GROUP_VALUES] = {0};
+    vec peaks = {0}, rounding_errors[GROUP_VECTORS] = {{0}};
     for (size_t i = 0; i < size;) {
-        size_t end = smaller(i + DEPTH * CHAINS * LANES, size);
-        vec squares[CHAINS] = {{0}};
-        for (; i + CHAINS * LANES <= end; i += CHAINS * LANES)
-            for (size_t k = 0; k < CHAINS; k++)
-                add_square(prescale * load(values + i + k * LANES, LANES), &squares[k], &peaks[k]);
-        for (; i < end; i += LANES)
-            add_square(prescale * load(values + i, smaller(end - i, LANES)), squares, peaks);
-        vec sum = (squares[0] + squares[1]) + (squares[2] + squares[3]);
-        /* After an overflow the error is not finite, and would turn the total into NaN. */
-        rounding_error = add_lanes(
-            totals, sum + where(magnitude(rounding_error) < INFINITY, rounding_error, splat(0)));
+        size_t end = smaller(i + DEPTH * GROUPS * GROUP_VALUES, size);
+        group_sums sums[GROUPS] = {0};
+        for (; i + GROUPS * GROUP_VALUES <= end; i += GROUPS * GROUP_VALUES) {
+            UNROLL
+            for (size_t k = 0; k < GROUPS; k++)
+                add_group(&sums[k], values + i + k * GROUP_VALUES, 0, GROUP_VALUES, prescale);
+        }
+        for (; i < end; i += GROUP_VALUES)
+            add_group(&sums[0], values, i, end, prescale);
+        UNROLL
+        for (size_t part = 0; part < GROUP_VECTORS; part++) {
+            vec sum = (sums[0].squares[part] + sums[1].squares[part]) +
+                      (sums[2].squares[part] + sums[3].squares[part]);
+            /* After an overflow the error is not finite, and would turn the total into NaN. */
+            vec error = rounding_errors[part];
+            error = where(magnitude(error) < INFINITY, error, splat(0));
+            rounding_errors[part] = add_lanes(totals + part * LANES, sum + error);
+        }
+        peaks = at_least(peaks, at_least(at_least(sums[0].peaks, sums[1].peaks),
+                                         at_least(sums[2].peaks, sums[3].peaks)));
     }
-    *peak = largest_lane(at_least(at_least(peaks[0], peaks[1]), at_least(peaks[2], peaks[3])));
-    return sum_lanes(totals);
+    *peak = largest_lane(peaks);
+    return sum_pairwise(totals, GROUP_VALUES);
 }
 
 static fdl_norm norm(const char *values, size_t size) {

@@ -11,6 +11,7 @@
 #define LEAF7_AVX512DQ (1u << 17)
 #define LEAF7_AVX512BW (1u << 30)
 #define LEAF7_AVX512VL (1u << 31)
+#define LEAF7_1_AVX512_BF16 (1u << 5)
 
 /* XCR0 lists the registers that the operating system saves when it switches threads. */
 #define XCR0_XMM_AND_YMM 0x06u
@@ -33,6 +34,13 @@ unsigned fdl_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t xcr0)
 #ifdef __x86_64__
 #    include <cpuid.h>
 
+static bool has_fast_bfloat16(void) {
+    unsigned vendor = 0, leaf7_1_eax = 0, unused;
+    __get_cpuid(0, &unused, &vendor, &unused, &unused);
+    __get_cpuid_count(7, 1, &leaf7_1_eax, &unused, &unused, &unused);
+    return vendor == signature_AMD_ebx && leaf7_1_eax & LEAF7_1_AVX512_BF16;
+}
+
 unsigned fdl_cpu_features(void) {
     /* A leaf that the CPU lacks leaves its output at 0. */
     unsigned leaf1_ecx = 0, leaf7_ebx = 0, xcr0 = 0, unused;
@@ -40,7 +48,10 @@ unsigned fdl_cpu_features(void) {
     __get_cpuid_count(7, 0, &unused, &leaf7_ebx, &unused, &unused);
     if (leaf1_ecx & LEAF1_OSXSAVE) /* Otherwise the instruction is illegal. */
         __asm__ volatile("xgetbv" : "=a"(xcr0), "=d"(unused) : "c"(0));
-    return fdl_x86_features(leaf1_ecx, leaf7_ebx, xcr0);
+    unsigned features = fdl_x86_features(leaf1_ecx, leaf7_ebx, xcr0);
+    if (features & FDL_CPU_AVX512 && has_fast_bfloat16())
+        features |= FDL_CPU_FAST_BFLOAT16;
+    return features;
 }
 #else
 unsigned fdl_cpu_features(void) {

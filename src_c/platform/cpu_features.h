@@ -4,10 +4,13 @@
 
 #include <stdint.h>
 
-/* Each feature stands for all the compiler flags of one instruction set in setup.py. */
+/* Each of the first two stands for all the compiler flags of one instruction set in setup.py. */
 enum {
     FDL_CPU_AVX2 = 1 << 0,   /* With FMA. */
     FDL_CPU_AVX512 = 1 << 1, /* The F, DQ, BW and VL subsets, with all of FDL_CPU_AVX2. */
+    /* AVX512-BF16's dot product, on a CPU where it does more work per cycle than float32's
+     * multiply-add. AMD's run it at the same rate, and Intel's at half of that or less. */
+    FDL_CPU_FAST_BFLOAT16 = 1 << 2,
 };
 
 /* This CPU's features, as a combination of the bits above. */

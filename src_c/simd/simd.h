@@ -16,6 +16,13 @@
 #include "platform/cpu.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+/* Unrolls the next loop fully, so that the arrays that it indexes can live in registers. */
+#ifdef __clang__
+#    define UNROLL _Pragma("unroll")
+#else
+#    define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define PASTE_(a, b, c) a##b##c
 #define PASTE(a, b, c) PASTE_(a, b, c)
 
@@ -59,6 +66,18 @@ typedef int64_t real_bits;
 #    include <immintrin.h>
 #else
 #    include <arm_neon.h>
+#endif
+
+#if defined(__AVX512F__) || defined(NEON)
+#    define VECTOR_REGISTERS 32
+#else
+#    define VECTOR_REGISTERS 16
+#endif
+
+#if defined(__FMA__) || defined(NEON)
+#    define HAS_FUSED_MULTIPLY_ADD 1
+#else
+#    define HAS_FUSED_MULTIPLY_ADD 0
 #endif
 
 #define LANES (VECTOR_BYTES / sizeof(real))
@@ -221,10 +240,10 @@ INLINE vec add_lanes(double *restrict totals, vec value) {
 #endif
 }
 
-/* Sums LANES totals pairwise, overwriting them. */
-INLINE double sum_lanes(double *totals) {
+/* Sums totals pairwise, overwriting them. Their count is a power of 2, up to 16. */
+INLINE double sum_pairwise(double *totals, size_t count) {
 #pragma GCC unroll 4
-    for (size_t half = LANES / 2; half; half /= 2)
+    for (size_t half = count / 2; half; half /= 2)
         for (size_t i = 0; i < half; i++)
             totals[i] += totals[i + half];
     return totals[0];

@@ -137,8 +137,9 @@ def test_a_copy_goes_on_bit_for_bit(batchnorm, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["MLPClassifier", "MLPRegressor"])
-def test_the_arguments_are_scikit_learns_and_two_more(kind):
-    expected = getattr(neural_network, kind)().get_params() | {"batchnorm": None, "dropout": 0.0}
+def test_the_arguments_are_scikit_learns_and_three_more(kind):
+    added = {"batchnorm": None, "dropout": 0.0, "precision": None}
+    expected = getattr(neural_network, kind)().get_params() | added
     assert clone(getattr(ours, kind)()).get_params() == expected
 
 
