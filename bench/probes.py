@@ -12,7 +12,7 @@ import traceback
 from bench.data.probes import memory_map
 from bench.harness import results
 from bench.harness.process import CHECKOUT, Process
-from bench.mlp.probes import breakdown
+from bench.mlp.probes import concurrent_fits, products
 from bench.norm.probes import accuracy, memory
 from bench.threads.probes import contention
 
@@ -36,7 +36,7 @@ def import_time() -> str:
 # Each returns the Markdown for the generated block of its name.
 PROBES = {
     probe.__name__: probe
-    for probe in (accuracy, breakdown, contention, import_time, memory, memory_map)
+    for probe in (accuracy, concurrent_fits, contention, import_time, memory, memory_map, products)
 }
 
 

@@ -1,4 +1,5 @@
-/* Loops that move the same bytes as the kernels and compute next to nothing: the memory limit. */
+/* The machine's limits. All loops but the last move the same bytes as a kernel, and compute next to
+ * nothing. The last computes as much as a matrix product, and moves nothing. */
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -70,5 +71,33 @@ void gather(int threads, char *out, const char *source, const int64_t *order, si
                 else
                     memcpy(to, from + order[i] * bytes, bytes);
             }
+    }
+}
+
+#if defined(__AVX512F__)
+enum { VECTOR_BYTES = 64, CHAINS = 24 };
+#elif defined(__AVX__)
+enum { VECTOR_BYTES = 32, CHAINS = 12 };
+#else
+enum { VECTOR_BYTES = 16, CHAINS = 12 };
+#endif
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+
+/* `count` float32 multiply-adds, in enough independent chains to keep every unit busy. */
+void multiply_add(int threads, size_t count) {
+    size_t rounds = count / (CHAINS * sizeof(floats) / sizeof(float)) / threads;
+#pragma omp parallel num_threads(threads)
+    {
+        volatile floats unknown = {1}; /* The compiler can neither precompute nor drop the work. */
+        floats sums[CHAINS], factor = unknown / 2;
+        for (int k = 0; k < CHAINS; k++)
+            sums[k] = unknown + (float)k;
+        for (size_t round = 0; round < rounds; round++)
+#pragma GCC unroll 24
+            for (int k = 0; k < CHAINS; k++)
+                sums[k] = sums[k] * factor + factor;
+        for (int k = 0; k < CHAINS; k++)
+            factor += sums[k];
+        unknown = factor;
     }
 }

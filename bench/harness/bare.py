@@ -1,4 +1,4 @@
-"""Builds and calls the bare loops of bare.c, which show how fast memory allows a kernel to be."""
+"""Builds and calls the loops of bare.c, which show how fast the machine allows a kernel to be."""
 
 import ctypes
 import functools

@@ -7,7 +7,10 @@ import importlib.metadata
 import os
 import sys
 
-PACKAGES = ["numpy", "torch", "transformers", "deepspeed", "jax", "optax", "numba", "scikit-learn"]
+PACKAGES = [
+    *("numpy", "torch", "transformers", "deepspeed", "jax", "optax"),
+    *("onnxruntime", "numba", "scikit-learn"),
+]
 _LARGER_THAN_ANY_ARRAY = str(2**36)
 
 

@@ -14,9 +14,9 @@ FOLDER = CHECKOUT / "bench" / "results"
 DOCS_ROWS = FOLDER / "docs.json"
 DOCS_PROBES = FOLDER / "probes.json"
 
-PEERS = ["NumPy", "PyTorch", "torch.compile", "DeepSpeed", "JAX", "scikit-learn"]
+PEERS = ["NumPy", "PyTorch", "torch.compile", "DeepSpeed", "JAX", "ONNX Runtime", "scikit-learn"]
 # These show what is possible, and do not count as peers.
-YARDSTICKS = ["Numba", "bare loop", "products"]
+YARDSTICKS = ["Numba", "bare loop", "peak"]
 LIBRARIES = ["fastdl", *PEERS, *YARDSTICKS]
 
 

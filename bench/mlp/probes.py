@@ -1,99 +1,112 @@
-"""Where an epoch of `MLP.fit` spends its time.
+"""The matrix product beside NumPy's BLAS, and two fits at once."""
 
-Python's profilers do not see calls of compiled functions. So each of those is wrapped in a timer,
-and counted towards a part by the name of the module that defines it.
-"""
-
-import collections
-import contextlib
-import importlib.machinery
-import inspect
-import sys
+import functools
+import random
+import statistics
 import time
 import timeit
-from collections.abc import Callable, Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import threadpoolctl
 
 import fastdl
-from bench.harness.markdown import table
+from bench.harness.markdown import table, times_faster
 from bench.harness.workload import Workload
 from bench.mlp import contenders
 from bench.workloads import matching
+from fastdl.dense._product import multiply
 
-EPOCHS = 3
-# The first prefix that matches a module's name decides.
-PARTS = {
-    "fastdl.dense._product": "products",
-    "fastdl.optim": "optimizer",
-    "fastdl.norm": "BatchNorm and standardizing",
-    "fastdl.dense": "activations and loss",
-    "fastdl.data": "gathering",
-}
-
-
-class Timers:
-    """Adds up seconds by part. A timed call inside another counts towards the outer one."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = collections.defaultdict(float)
-        self._running = False
-
-    def wrap(self, function: Callable[..., Any], part: str) -> Callable[..., Any]:
-        def timed(*arguments: Any, **options: Any) -> Any:
-            if self._running:
-                return function(*arguments, **options)
-            self._running = True
-            start = time.perf_counter()
-            result = function(*arguments, **options)
-            self.seconds[part] += time.perf_counter() - start
-            self._running = False
-            return result
-
-        return timed
+SHAPES = 60
+LARGEST_SIDE = 4096
+ROUNDS = 3
+TURN_SECONDS = 0.01
+# OpenBLAS's threads spin for about this long after a call, and would take our pool's cores.
+BLAS_SPIN_SECONDS = 0.3
+# The memory orders of a and b in a layer's three products.
+LAYOUTS = ["CC", "CF", "FC"]
 
 
-def _part_of(value: object) -> str | None:
-    """The part that a compiled function of fastdl belongs to, or None for anything else."""
-    if not inspect.isroutine(value):
-        return None
-    # `__module__` would give the public path, for a function that has one.
-    module = getattr(value, "__globals__", {}).get("__name__", "")
-    loader = getattr(sys.modules.get(module), "__loader__", None)
-    if not isinstance(loader, importlib.machinery.ExtensionFileLoader):
-        return None
-    return next((part for prefix, part in PARTS.items() if module.startswith(prefix)), None)
+class Product(NamedTuple):
+    rows: int
+    depth: int
+    columns: int
+    layout: str
+
+    def operands(self, dtype: str) -> list[np.ndarray]:
+        a = np.full((self.rows, self.depth), 0.5, dtype, order=self.layout[0])
+        b = np.full((self.depth, self.columns), 0.5, dtype, order=self.layout[1])
+        return [a, b, np.zeros((self.rows, self.columns), dtype)]
 
 
-@contextlib.contextmanager
-def _timing_the_kernels() -> Iterator[Timers]:
-    timers = Timers()
-    modules = [module for name, module in sys.modules.items() if name.startswith("fastdl.")]
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            for name, value in list(vars(module).items()):
-                if part := _part_of(value):
-                    stack.enter_context(mock.patch.object(module, name, timers.wrap(value, part)))
-        # The optimizer's kernel is a method of a compiled class, which cannot be patched.
-        step = timers.wrap(fastdl.Adam.step, "optimizer")
-        stack.enter_context(mock.patch.object(fastdl.Adam, "step", step))
-        yield timers
+def random_products(seed: int = 0) -> list[Product]:
+    """Each side is uniform in its logarithm."""
+    rng = random.Random(seed)
+    return [
+        Product(*(round(LARGEST_SIDE ** rng.random()) for _ in range(3)), rng.choice(LAYOUTS))
+        for _ in range(SHAPES)
+    ]
 
 
-def _breakdown_row(workload: Workload) -> list[str]:
-    with _timing_the_kernels() as timers:
-        epoch = next(contenders.ours(workload))
-        epoch()
-        timers.seconds.clear()
-        total = timeit.timeit(epoch, number=EPOCHS)
-    if unseen := [part for part in PARTS.values() if part not in timers.seconds]:
-        raise RuntimeError(f"no call was timed for {unseen}; check PARTS against what MLP calls")
-    shares = [timers.seconds[part] / total for part in PARTS.values()]
-    shares.append(1 - sum(shares))
-    return [workload.name, f"{total / EPOCHS:.3f}", *(f"{share:.1%}" for share in shares)]
+def _seconds(call: Callable[[], object]) -> float:
+    count = max(1, round(TURN_SECONDS / 5 / timeit.timeit(call, number=2)))
+    return statistics.median(timeit.repeat(call, number=count, repeat=5)) / count
 
 
-def breakdown() -> str:
-    # On a narrower network, the timers would take as long as the kernels.
-    rows = map(_breakdown_row, matching("Training epoch: 784.* main$"))
-    return table(["share of an epoch", "seconds", *PARTS.values(), "the rest"], rows)
+def speedups(shapes: list[Product], dtype: str) -> list[float]:
+    """For each product, NumPy's time divided by ours."""
+    operands = [shape.operands(dtype) for shape in shapes]
+    rounds = []
+    for _ in range(ROUNDS):
+        ours = [_seconds(functools.partial(multiply, *each)) for each in operands]
+        blas = [_seconds(functools.partial(np.matmul, *each)) for each in operands]
+        time.sleep(BLAS_SPIN_SECONDS)
+        rounds.append([blas, ours])
+    blas, ours = np.median(rounds, axis=0)
+    return (blas / ours).tolist()
+
+
+def products() -> str:
+    shapes, rows = random_products(), []
+    for threads in sorted({1, fastdl.get_num_threads()}):
+        fastdl.set_num_threads(threads)
+        for dtype in ("float32", "float64"):
+            with threadpoolctl.threadpool_limits(threads, "blas"):
+                ratios = speedups(shapes, dtype)
+            least, worst = min(zip(ratios, shapes, strict=True))
+            rows.append(
+                [
+                    f"{dtype}, threads={threads}",
+                    times_faster(statistics.median(ratios)),
+                    f"{sum(ratio < 0.9 for ratio in ratios)} of {len(ratios)}",
+                    times_faster(least),
+                    "{}x{}x{}, {}".format(*worst),
+                ]
+            )
+    return table(["speedup over np.matmul", "median", "below 0.9x", "least", "its shape"], rows)
+
+
+def concurrent_fits() -> str:
+    fastdl.set_num_threads(1)
+    rows = []
+    for workload in matching("Training epoch: (20|784-100|784-256).* main$"):
+        fits = [_fit_for_a_second(workload) for _ in range(2)]
+        ratios = []
+        with ThreadPoolExecutor(len(fits)) as threads:
+            for _ in range(ROUNDS):
+                alone = timeit.timeit(fits[0], number=1)
+                start = time.perf_counter()
+                for done in [threads.submit(fit) for fit in fits]:
+                    done.result()
+                ratios.append((time.perf_counter() - start) / alone)
+        rows.append([workload.name, f"{statistics.median(ratios):.2f}"])
+    return table(["network", "time of two fits at once, over that of one"], rows)
+
+
+def _fit_for_a_second(workload: Workload) -> Callable[[], object]:
+    X, y = contenders.data(workload)
+    net = fastdl.MLP(workload.spec["hidden"], batch_size=workload.spec["batch"]).fit(X, y, 1)
+    epochs = max(1, round(1 / timeit.timeit(lambda: net.fit(X, y, 1), number=1)))
+    return lambda: net.fit(X, y, epochs)

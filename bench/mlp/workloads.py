@@ -5,6 +5,7 @@ import random
 from bench.harness.workload import Spec, Workload, random_row, random_width
 
 FASHION_MNIST = (60_000, 784)
+STEPS = 50
 MAIN: list[Spec] = [
     {"shape": (5000, 20), "hidden": (32, 32), "batch": 32},
     {"shape": FASHION_MNIST, "hidden": (100, 100, 100), "batch": 60},
@@ -14,15 +15,24 @@ MAIN: list[Spec] = [
 EXTRA: list[Spec] = [
     {"shape": (30_000, 300), "hidden": (512, 128), "batch": 1000},
     {"shape": (20_000, 100), "hidden": (200,), "batch": 200, "dtype": "float64"},
+    {"shape": (30_000, 333), "hidden": (177, 93), "batch": 45},
+    *(spec | {"precision": "bfloat16"} for spec in MAIN[2:]),
 ]
 
 
 def epoch_row(spec: Spec) -> Workload:
     widths = "-".join(map(str, [spec["shape"][1], *spec["hidden"], 10]))
-    name = f"{widths}, batch {spec['batch']}" + (f", {spec['dtype']}" if "dtype" in spec else "")
+    options = [spec[key] for key in ("dtype", "precision") if key in spec]
+    name = ", ".join([widths, f"batch {spec['batch']}", *options])
     if spec in MAIN:
         return Workload("mlp", "Training epoch", name, spec, whole_job=True, try_compile=True)
     return Workload("mlp", "Training epoch", name, spec, kind="extra", whole_job=True)
+
+
+def steps_row(spec: Spec) -> Workload:
+    """An epoch that is short enough for the reference."""
+    spec = spec | {"shape": (STEPS * spec["batch"], spec["shape"][1])}
+    return Workload("mlp", "Training steps", f"{STEPS} of {epoch_row(spec).name}", spec)
 
 
 def prediction_row(count: int) -> Workload:
@@ -49,6 +59,7 @@ def random_network_rows() -> list[Workload]:
 
 WORKLOADS = [
     *map(epoch_row, MAIN + EXTRA),
+    *map(steps_row, MAIN[:3]),
     *map(prediction_row, (1, 10_000)),
     *random_network_rows(),
 ]
