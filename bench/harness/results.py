@@ -16,7 +16,7 @@ DOCS_PROBES = FOLDER / "probes.json"
 
 PEERS = ["NumPy", "PyTorch", "torch.compile", "DeepSpeed", "JAX", "ONNX Runtime", "scikit-learn"]
 # These show what is possible, and do not count as peers.
-YARDSTICKS = ["Numba", "bare loop", "peak"]
+YARDSTICKS = ["Numba", "bare loop", "peak", "products"]
 LIBRARIES = ["fastdl", *PEERS, *YARDSTICKS]
 
 
