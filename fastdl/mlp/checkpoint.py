@@ -1,6 +1,9 @@
 """The stored form of a fitted `MLP`, for files and pickles. docs/mlp.md describes it."""
 
+import copy
+from collections import deque
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -65,6 +68,31 @@ def to_stored(fitted: Fitted) -> State:
         "target_columns": schema.target_columns and list(schema.target_columns),
         "flat_targets": schema.flat_targets,
         "classes": None if schema.classes is None else classes.to_stored(schema.classes),
+    }
+
+
+def optimizer_attributes(fitted: Fitted) -> State:
+    """A copy of the data that a user's optimizer holds beside its `state_dict`, for pickles.
+
+    A copied network builds its optimizer again. That restores all other attributes, such as
+    functions and references to the parameters, better than copying them would.
+    """
+    optimizer = fitted.state.optimizer
+    params = [array for group in fitted.network.params.values() for array in group]
+
+    def is_own_data(value: object) -> bool:
+        if isinstance(value, dict):
+            return is_own_data(list(value.items()))
+        if isinstance(value, list | tuple | set | deque):
+            return all(map(is_own_data, value))
+        if isinstance(value, np.ndarray):
+            return not any(np.may_share_memory(value, array) for array in params)
+        return value is None or isinstance(value, str | Number | np.generic | np.random.Generator)
+
+    return {
+        name: copy.deepcopy(value)
+        for name, value in vars(optimizer).items()
+        if name not in optimizer._declared_settings and is_own_data(value)
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -237,7 +238,9 @@ class MLP(settings.Settings):
     def __getstate__(self) -> State:
         own = {"history", "_fitted", "_fit_lock", "_safe_points", *self._declared_settings}
         others = {name: value for name, value in vars(self).items() if name not in own}
-        return self._stored_state() | {"others": others}
+        with self._safe_points.reading():
+            added = checkpoint.optimizer_attributes(self._fitted) if self._fitted else {}
+            return self._stored_state() | {"others": others, "optimizer_attributes": added}
 
     def __setstate__(self, state: State) -> None:
         state = checkpoint.upgrade(state)
@@ -246,6 +249,8 @@ class MLP(settings.Settings):
         self.history.load_state_dict(state["history"])
         if state["learned"] is not None:
             self._fitted = checkpoint.from_stored(state["learned"], self)
+            added = copy.deepcopy(state.get("optimizer_attributes", {}))  # joblib's are read-only.
+            vars(self._fitted.state.optimizer).update(added)
 
     # scikit-learn calls the next three, so that a Pipeline can end in an MLP.
 

@@ -156,3 +156,26 @@ def test_another_kind_of_file_is_refused(state, message, tmp_path):
     fastdl.save(tmp_path / "other", state)
     with pytest.raises(ValueError, match=message):
         MLP.load(tmp_path / "other")
+
+
+class Lookahead(fastdl.Adam):
+    """It has data of its own, references to the parameters, and a function."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.fast = [W.T for W in params["weights"]]
+        self.slow = [W.copy() for W in self.fast]
+        self.count, self.blend = 0, lambda slow, fast: (slow + fast) / 2
+
+    def step(self, grads):
+        super().step(grads)
+        self.count += 1
+        if self.count % 3 == 0:
+            for slow, fast in zip(self.slow, self.fast, strict=True):
+                slow[...] = fast[...] = self.blend(slow, fast)
+
+
+@pytest.mark.parametrize("clone", ["joblib", "pickle", "deepcopy"])
+def test_a_copy_keeps_the_data_of_an_optimizer_subclass(clone, tmp_path):
+    net = CLONES[clone](small(optimizer=Lookahead).fit(X, LABELS, 1), tmp_path / "net")
+    assert_same_run(net.fit(X, LABELS, 1), small(optimizer=Lookahead).fit(X, LABELS, 2))
