@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 examples/distributed.py checkpoint.pt [--zero]
 
 Each rank takes its shard of one shared order, and all end with the weights that one process would
-get from the joint batches. Run it again to resume from the checkpoint, with any number of ranks.
+get from the global batches. Run it again to resume from the checkpoint, with any number of ranks.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Allocates weights and the arrays that go with them, and finds who owns an array's memory."""
+"""Allocates weights and arrays laid out like them, and finds who owns an array's memory."""
 
 from collections.abc import Sequence
 from typing import Any

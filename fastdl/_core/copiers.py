@@ -1,7 +1,7 @@
 """Finds what else is being copied, from inside an object's `__getstate__`.
 
 Neither `pickle` nor `copy` tells an object that, but an optimizer has to know whether its model
-comes along.
+is being copied with it.
 """
 
 import copy
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-# Copiers store these by name or not at all, so what they refer to does not come along.
+# pickle and deepcopy take these by reference or not at all, so what they refer to is not copied.
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.GeneratorType)
 # Each level of containers around an object costs one pass over all of Python's objects.
 _MAX_LEVELS = 8

@@ -1,4 +1,4 @@
-"""Knows which dicts are the `params` of a layer, so that an optimizer can keep them in place."""
+"""Tracks which dicts are a layer's `params`, so that an optimizer can put back a replaced one."""
 
 import weakref
 from typing import Any

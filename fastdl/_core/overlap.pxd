@@ -7,7 +7,7 @@ from fastdl._core.views cimport View, byte_stride
 cdef struct Access:
     const View* view
     size_t low, high  # All of its bytes lie at addresses in [low, high).
-    Py_ssize_t owner  # With `role`, what the caller knows the view by.
+    Py_ssize_t owner  # `owner` and `role` are the caller's labels for the view.
     int role
     bint written
     bint overlaps  # The result of the check.

@@ -281,7 +281,8 @@ cdef bint cover_remainders(Span* spans, size_t count, size_t period, Span* scrat
             wrapped_reach = max(wrapped_reach, spans[k].high - period)
     sort_spans(spans, count, scratch)
 
-    # A span that runs past `period` continues at 0. The spans that it meets there move to the end.
+    # A span that runs past `period` wraps around to 0. The spans that it overlaps there are shifted
+    # up by one period, so that they sort after it.
     for k in range(count):
         if spans[k].low >= wrapped_reach:
             if k:
@@ -334,7 +335,7 @@ cdef int compare_by_marking(Span* spans, size_t count) except -1:
             if view.shape[axis] > 1:
                 cell_bytes = greatest_common_divisor(cell_bytes, stride_length(view, axis))
 
-    # 0 is a cell that nothing writes, 1 one that a single view writes, and 2 an overlap.
+    # A cell holds 0 if no view writes it, 1 if a single view writes it, and 2 if views overlap.
     uses = np.zeros((high - low) // cell_bytes, np.uint8)
     cells = [cells_of(spans[k].access.view, uses, low, cell_bytes) for k in range(count)]
     for k in range(count):

@@ -1,6 +1,6 @@
 """Reads and replaces Python's signal handlers, without disturbing those that C code installed."""
 
-# The `signal` module wraps this one to return enums, which makes a scan ten times slower.
+# `signal` wraps `_signal` to return enums, which makes reading all the handlers ten times slower.
 import _signal
 
 from fastdl._core.runtime cimport fdl_signal_action, get_signal_action, set_signal_action

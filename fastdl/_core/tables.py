@@ -11,7 +11,7 @@ Labels: TypeAlias = list[Any] | None
 
 
 def _own_labels(data: Any) -> Iterable[Any] | None:
-    # Asking the type keeps pandas from answering with a column or an item of that name.
+    # Look on the class: on an instance, pandas would return a column or an item of that name.
     for attribute in ("column_names", "columns"):
         if hasattr(type(data), attribute):
             labels: Iterable[Any] = getattr(data, attribute)

@@ -198,7 +198,7 @@ cdef class Source:
             job.total *= job.axes[k].length
         if job.ndim:  # The next rows to copy are in another plane, not further down the list.
             job.readable = job.count
-        # Memory moves whole lines, however little of them a cell uses.
+        # Memory is read in whole cache lines, however little of a line a cell uses.
         cell_step = min(<size_t>abs(job.rows.source_cell_stride), <size_t>CACHE_LINE)
         row_bytes = max(job.rows.cells * max(job.rows.cell_bytes, cell_step), <size_t>CACHE_LINE)
         if job.ndim == 0 and job.total * row_bytes <= CHUNK_BYTES:

@@ -1,4 +1,4 @@
-"""The shuffle stream. Resumed runs depend on it, so it must never change.
+"""The seeded permutation. Resumed runs depend on its output, so that must never change.
 
 fastdl/reference/shuffle.py is its specification.
 """
@@ -31,7 +31,7 @@ cdef extern from * nogil:
 cdef enum:
     # Below this position, one 64-bit word is enough for two draws.
     PAIRED_BELOW = 1 << 30
-    # Draws run this far ahead of their swaps, which is enough to hide a trip to memory.
+    # Draws run this far ahead of their swaps, which is enough to hide a cache miss.
     AHEAD = 64
 
 

@@ -339,7 +339,8 @@ cdef class Operands:
         cdef ndarray dx = self.result_array()
         if not self.size:
             return self.deliver(dx)
-        # The caller's `out` cannot hold x: it may be dy, and x may yet be refused.
+        # x must not be packed into the caller's `out`, which may be dy, and which must stay
+        # untouched if the samples show that x has changed.
         cdef ndarray x = self.packed(self.x, None if dx is self.out else dx)
         if fingerprint:
             check_samples(fingerprint, x)

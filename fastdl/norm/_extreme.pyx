@@ -1,8 +1,8 @@
 """BatchNorm for the rare features whose numbers are too extreme for the vector loops.
 
-Those loops work in the data's precision, where a step can overflow or vanish although the result
-is in range. src_c/norm/feature_math.c marks each feature where that can happen. Here it is computed
-again, one value at a time, by the textbook formulas in long double.
+Those loops work in the data's precision, where an intermediate value can overflow or underflow
+although the result is in range. src_c/norm/feature_math.c marks each feature where that can happen.
+Here it is computed again, one value at a time, by the textbook formulas in long double.
 """
 
 from libc.math cimport sqrtl

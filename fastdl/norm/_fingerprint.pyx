@@ -12,13 +12,13 @@ from libc.string cimport memcmp, memcpy
 cnp.import_array()
 
 cdef enum:
-    # In sparse data, this many samples are chosen among the values that stand out.
+    # In sparse data, this many samples are chosen among the values unlike the most common one.
     OUTLIER_SAMPLES = 4
-    # The search for them skips this many equal values at a time, and gives up after so many values.
+    # The search for them skips SEARCH_STEP equal values at a time, and ends at SEARCH_LIMIT values.
     SEARCH_STEP = 64
     SEARCH_LIMIT = 1 << 16
 
-# 2^32 divided by the golden ratio. No period in the data can follow steps of this fraction.
+# 2^32 divided by the golden ratio. Samples spaced by this fraction do not alias with periodic data.
 cdef uint32_t GOLDEN_STEP = 2654435769
 
 

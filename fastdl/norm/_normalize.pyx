@@ -87,7 +87,8 @@ cdef int normalize(BatchNormJob* job) except -1:
 
 cdef int run_groups(BatchNormJob* job) except -1:
     cdef size_t traffic = array_bytes(job, job.features) * (2 * input_count(job) + 1)
-    # Threads share out whole groups where there are enough, or else the parts of each in turn.
+    # With enough groups, each thread takes whole groups. Otherwise the groups run one after
+    # another, and the threads share the parts of each.
     cdef bint by_parts = job.plan.parts > 1 and job.plan.groups < 4 * <size_t>threads()
     cdef PyThreadState* state = release_gil(traffic)
     parallel(run_group, job, job.plan.groups, 0 if by_parts else traffic, False)
@@ -358,7 +359,7 @@ cdef inline void read_range_flag(Group* group) noexcept nogil:
 cdef inline void add_to_checksum(BatchNormJob* job, uint32_t checksum) noexcept nogil:
     if not checksum:
         return
-    if job.plan.groups == 1 and job.plan.parts == 1:  # A tiny call would feel an atomic addition.
+    if job.plan.groups == 1 and job.plan.parts == 1:  # An atomic add would slow a tiny call.
         job.checksum += checksum
     else:
         add_atomically(&job.checksum, checksum)

@@ -1,7 +1,7 @@
 """Cuts an array of shape (rows, features, run) into pieces for BatchNorm.
 
 Features are taken in groups. A group that fits in cache is summed and written by one thread, which
-reads it from memory only once. A taller one is cut into parts, whose sums are merged pairwise.
+reads it from memory only once. A larger one is cut into parts, whose sums are merged pairwise.
 Groups and parts depend on the shape alone, so results do not depend on the number of threads.
 """
 
@@ -13,9 +13,9 @@ cdef enum:
     LANES = 16
     # Groups of half and of several times this size were 5 to 30% slower on 14x14 images.
     GROUP_BYTES = 256 << 10
-    # The least that a group takes of each row. With less, cores prefetch each other's outputs.
+    # A group spans at least this much of each row. With less, cores prefetch each other's outputs.
     MIN_ROW_BYTES = 4096
-    # Each part's sums cross between cores: parts of a quarter this size were 15% slower.
+    # Each part's sums must move between cores, so parts of a quarter this size were 15% slower.
     PART_BYTES = 512 << 10
     # An array is cut into at least this many pieces, unless they would be too small to share.
     MIN_PIECES = 4

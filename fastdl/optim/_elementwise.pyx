@@ -44,7 +44,7 @@ cdef enum:
     GRAIN = 64
 
 
-# One pass over all tensors. It computes the gradients' norm if it has `norms`, and else updates.
+# One pass over all tensors. With `norms` it computes the gradients' norm, and otherwise it updates.
 cdef struct ElementwiseJob:
     Tensor* tensors
     size_t count
@@ -108,7 +108,7 @@ cdef inline void add_to_norm(GradientNorm* total, GradientNorm part) noexcept no
         total.squares += part.squares * ratio * ratio
 
 
-# Each of the next three functions adds to `norm` if that is given, and else updates the tensor.
+# Each of the next three functions adds to `norm` if that is given, or else updates the tensor.
 
 cdef inline void run_contiguous(
     const ElementwiseJob* job, const Tensor* tensor, char** data, size_t size, GradientNorm* norm

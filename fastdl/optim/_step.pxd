@@ -13,7 +13,7 @@ cdef class Stepper(ParameterSet):
     cdef Py_ssize_t _steps
     cdef list _penalties  # The coefficients of each `l2_penalty` block that is open.
 
-    # What can separate the parameters from the model: see containers.py and copy_links.py.
+    # These keep the parameters linked to the model's arrays: see containers.py and copy_links.py.
     cdef readonly list _watched_dicts, _pending_links
     cdef bint _links_are_checked
 

@@ -82,8 +82,8 @@ cdef class TensorStep:
             self.leave_out(k)
             return problem
 
-        # The other library writes the parameter before it has read all of the gradient, so the
-        # loops would give another result than it does if the two were the same view.
+        # The other library writes the parameter before it has read all of the gradient. If the two
+        # were the same view, the loops' result would therefore differ from that library's.
         add_operands(
             &self.overlap_check, tensor, owner=k, checked_operands=FDL_OPERANDS,
             gradient_may_alias=False,

@@ -53,7 +53,8 @@ class Optimizer(Stepper, Configurable):
     """
 
     _rule_type: ClassVar[Callable[..., Rule]]
-    # What a state calls this optimizer. Adam and AdamW share a name, and so load each other's.
+    # The optimizer's name in a `state_dict`. Adam and AdamW share one, so each loads the other's
+    # state.
     _formula_name: ClassVar[str]
 
     weight_decay: Setting[Nested] = setting()

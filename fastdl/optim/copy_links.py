@@ -1,6 +1,6 @@
 """Keeps the copy of an optimizer linked to the copy of its model.
 
-A copier can separate a parameter from the array that the model reads in two ways. NumPy copies
+Copying can separate a parameter from the array that the model reads in two ways. NumPy copies
 two views of the same memory, such as `W` and `W.T`, into unrelated arrays. joblib even copies one
 array twice if two containers hold it.
 
@@ -109,8 +109,8 @@ def _record_for_joblib(
     for path, param in params.items():
         aliases = arrays.get(id(memory_owner(param)), [])
         if path and id(item_at(nested, path[:-1])) in pickled_ids:
-            # The model shares this container. One occurrence is the container's own, and a view
-            # of a part is only something that the model has kept from its last pass.
+            # The model holds this same container, so the parameter's own entry in it is no alias.
+            # Nor is a view of part of the parameter, which the model just kept from its last pass.
             del aliases[[alias is param for alias in aliases].index(True)]
             aliases = [alias for alias in aliases if alias.nbytes == param.nbytes]
         if not aliases:
@@ -152,7 +152,7 @@ class PendingLink:
         self._records: list[State] = []
 
     def add(self, record: State) -> None:
-        # An alias that the copied model does not hold dies with the copier, and needs no link.
+        # An alias that the copied model does not hold is freed after copying, and needs no link.
         if "alias" in record:
             record = record | {"alias": weakref.ref(record["alias"])}
         self._records.append(record)

@@ -1,7 +1,7 @@
 """The specification of the kernels, in plain NumPy.
 
-Each function but `training_step`, which specifies `MLP`, has its kernel's name and signature.
-It is written to be read: it checks little, is slow, and fastdl never falls back on it.
+`training_step` specifies a step of `MLP`. Every other function has its kernel's name and signature.
+The code is written to be read. It is slow and checks little, and fastdl never falls back on it.
 """
 
 from fastdl.reference.batchnorm import batchnorm_backward, batchnorm_forward, batchnorm_inference

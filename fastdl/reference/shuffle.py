@@ -1,4 +1,4 @@
-"""The shuffle stream, in Python integers.
+"""The seeded permutation, in Python integers.
 
 Words come from SplitMix64 (Steele, Lea and Flood, 2014). One word gives two unbiased bounded
 draws (Brackett-Rozinsky and Lemire, 2024), which drive an inside-out Fisher-Yates shuffle.

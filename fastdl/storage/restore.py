@@ -122,7 +122,7 @@ def _matching_keys(target: Any, saved: Any, name: str) -> list[Any]:
         return list(range(len(target)))
     if missing := [key for key in target if key not in saved]:
         raise ValueError(f"{name} has the keys {missing}, but the file has only {list(saved)}")
-    # Arrays with nowhere to go are most likely the weights of a larger model.
+    # Saved arrays that the target has no key for are most likely the weights of a larger model.
     if unused := [key for key in saved if key not in target and _holds_only_arrays(saved[key])]:
         raise ValueError(
             f"{name} lacks the keys {unused}, under which the file has arrays; "

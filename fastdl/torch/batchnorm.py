@@ -32,7 +32,7 @@ def _forward(layer: Any, input: Any) -> Any:
         return _pytorch_forward(layer, input)
     record = record_of(layer)
     record.passes = ()
-    # These tracers would notice even the look at the input's size.
+    # These checks come first, because a tracer would record even the query of the input's size.
     if type(input) not in PLAIN_TYPES:
         record.reason = why_traced() or f"the input {why_unreadable(input)}"
         return _pytorch_forward(layer, input)

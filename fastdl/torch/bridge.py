@@ -22,7 +22,7 @@ from fastdl.torch.internals import (
     is_jit_tracing,
 )
 
-# A subclass of these can give its memory another meaning, or have none.
+# A subclass of these may interpret its memory differently, or have no memory at all.
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 FLOATS = (torch.float32, torch.float64)
 

@@ -39,7 +39,7 @@ def try_batch_norm(
     record.reason = why_traced() or _why_settings_unsuitable(momentum, eps)
     if record.reason:
         return None
-    # The mode that sets the default device would slow down every look at a tensor.
+    # The mode that sets the default device would slow down every read of a tensor's attributes.
     with without_function_modes():
         record.reason = _why_tensors_unsuitable(
             x, running_mean, running_var, weight, bias, training

@@ -145,8 +145,8 @@ class _KernelOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         else:
             plan = GroupPlan(self, group, exchange, rule, settings_reason)
 
-        # PyTorch may refuse a parameter that it gets by default. Running those first means that
-        # nothing has then moved which PyTorch's own class would not have moved.
+        # PyTorch's default code may raise an error for a parameter. It runs first, so that after an
+        # error no parameter has been updated that PyTorch's own class would have left alone.
         if plan.falls_back:
             if params := plan.default_params():
                 self._pytorch_step([group | {"params": params}])

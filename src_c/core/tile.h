@@ -1,5 +1,5 @@
-/* Copies between a small packed buffer and an array of any strides, so that the other loops need
- * to know only contiguous values of one precision. */
+/* Copies between a small packed buffer and an array of any strides, so that the other loops have
+ * to handle only contiguous values of one precision. */
 #ifndef FDL_TILE_H
 #define FDL_TILE_H
 

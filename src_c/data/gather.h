@@ -12,7 +12,7 @@ typedef struct {
     ptrdiff_t source_stride, target_stride;
     size_t cells, cell_bytes;
     ptrdiff_t source_cell_stride, target_cell_stride;
-    bool prefetching; /* The source is too large to be in a near cache. */
+    bool prefetching; /* The source is too large for the core's own caches. */
     bool streaming;   /* The target is too large to stay in cache. */
 } fdl_rows;
 

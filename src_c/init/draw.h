@@ -1,5 +1,6 @@
-/* Random weights. Uniform value k comes from word k + 1 of a SplitMix64 stream, and a pair of
- * normal values from the same two words. So any range can be drawn without those before it. */
+/* Random weights. Uniform value k comes from word k + 1 of a SplitMix64 stream. A pair of normal
+ * values comes from the two words that the uniform values at those positions would use. So any
+ * range of values can be drawn without drawing those before it. */
 #ifndef FDL_DRAW_H
 #define FDL_DRAW_H
 

@@ -18,9 +18,10 @@
  * and beta. Backward rebuilds forward's coefficients from them, and reads x again for d and for
  * the ReLU's mask.
  *
- * A long run is read with one feature in all lanes of a vector. Short runs would waste lanes, so
- * then each column of the array gets a lane and its own copy of its feature's coefficients, and
- * `fold` narrow rows count as one wide row. */
+ * There are two ways to vectorize. Long runs are read "along runs": all lanes of a vector hold
+ * values of one feature. Short runs would waste lanes, so they are read "by columns": the array is
+ * taken as a matrix with features * run columns, and each column gets a lane and its own copy of
+ * its feature's coefficients. If that matrix is narrow, `fold` of its rows count as one row. */
 #ifndef FDL_BATCHNORM_H
 #define FDL_BATCHNORM_H
 
@@ -54,8 +55,8 @@ typedef struct {
      * loops that set it vectorize. */
     int64_t *extreme;
     /* The coefficients, in the data's precision. Each array has room for a vector past its end,
-     * where the columns start again. by_column is by_feature if each feature is one column, and in
-     * a group read along runs. */
+     * which repeats the first columns. by_column and by_feature are the same arrays if each feature
+     * is one column, or if the group is read along runs. */
     char *by_feature[FDL_COEFFICIENTS], *by_column[FDL_COEFFICIENTS];
 } fdl_group;
 

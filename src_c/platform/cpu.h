@@ -1,4 +1,4 @@
-/* The few instructions that threads need, for each CPU architecture.
+/* The size of a cache line, and the few instructions that threads need on each CPU architecture.
  *
  * cpu_relax tells the CPU that this thread is in a spin loop. The float mode is a thread's rounding
  * and flush-to-zero settings, without the flags that record past exceptions. */

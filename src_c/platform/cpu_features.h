@@ -9,7 +9,8 @@ enum {
     FDL_CPU_AVX2 = 1 << 0,   /* With FMA. */
     FDL_CPU_AVX512 = 1 << 1, /* The F, DQ, BW and VL subsets, with all of FDL_CPU_AVX2. */
     /* AVX512-BF16's dot product, on a CPU where it does more work per cycle than float32's
-     * multiply-add. AMD's run it at the same rate, and Intel's at half of that or less. */
+     * multiply-add. It does twice the work per instruction. AMD's CPUs run both instructions at the
+     * same rate, but Intel's run the dot product at half that rate or less. */
     FDL_CPU_FAST_BFLOAT16 = 1 << 2,
 };
 

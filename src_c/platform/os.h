@@ -1,6 +1,6 @@
-/* All that fastdl needs from an operating system. One file in this folder implements it for each
- * family of systems, and SYSTEMS in setup.py chooses that file. No other C or Cython code calls
- * the system.
+/* All that fastdl's compiled code needs from an operating system. One file in this folder
+ * implements it for each family of systems, and SYSTEMS in setup.py chooses that file. No other C
+ * or Cython code calls the system.
  *
  * Any thread may call these functions at any time. Where a system lacks a feature, the function's
  * comment says what to return instead. */
@@ -69,8 +69,9 @@ void fdl_os_set_thread_affinity(fdl_thread thread, const fdl_cpu_set *cpus);
 
 typedef struct fdl_library fdl_library;
 
-/* The library whose `function` is called by the library at `caller_path`, or by the libraries that
- * it links. That may be a preloaded library and not the one it was built with. NULL if none. */
+/* Returns the library that `function` resolves to for the library at `caller_path` and the
+ * libraries that it links, or NULL if there is none. The result may be a preloaded library, and not
+ * the one that the caller was built with. */
 fdl_library *fdl_os_library_providing(const char *function, const char *caller_path);
 
 /* Stores up to `capacity` libraries whose file names start with `prefix`, and returns how many.
@@ -92,7 +93,7 @@ typedef struct {
 void fdl_os_get_signal_action(int number, fdl_signal_action *action);
 void fdl_os_set_signal_action(int number, const fdl_signal_action *action);
 
-/* Fork. A system without it registers nothing, and returns false. */
+/* Fork. On a system without it, the first function does nothing and the second returns false. */
 
 /* Has the forking thread call `before` ahead of each fork, and `in_child` in the new process.
  * Either may be NULL. */

@@ -24,10 +24,10 @@ INLINE vec round_to_bfloat16(vec value) {
 #endif
 }
 
-/* A lane that holds two bfloat16 values is a pair. Assembly spares the build a further instruction
- * set for these two instructions. */
+/* A 32-bit lane that holds two bfloat16 values is called a pair. The two AVX512-BF16 instructions
+ * below are inline assembly, so that the loops need not be built for one more instruction set. */
 
-/* Rounds two vectors, and makes a pair of each two lanes with the same index. */
+/* Rounds two vectors to bfloat16. Lane i of the result is the pair of first[i] and second[i]. */
 INLINE vec make_pairs(vec first, vec second) {
 #if HAS_BFLOAT16_PAIRS
     __m512i halves; /* All of `first`, and then all of `second`. */

@@ -1,5 +1,5 @@
-/* A checksum of vectors that costs two instructions each: the sum, modulo 2^32, of the squares of
- * their signed 16-bit pieces. It does not depend on the order of the values or on the vector width,
+/* A checksum that costs two instructions per vector: the sum, modulo 2^32, of the squares of the
+ * data's signed 16-bit pieces. It depends on neither the order of the values nor the vector width,
  * and lanes of 0 add nothing. A plain sum would miss changes of sign, which cancel in pairs. */
 #ifndef FDL_CHECKSUM_H
 #define FDL_CHECKSUM_H
@@ -8,7 +8,8 @@
 
 typedef uint32_t checksum_lanes __attribute__((vector_size(VECTOR_BYTES)));
 
-/* Returns `values`. Without it GCC loads them a second time, as integers, for the checksum. */
+/* Returns `values` unchanged, but forces them into a register. Otherwise GCC loads them a second
+ * time, as integers, for the checksum. */
 INLINE vec in_register(vec values) {
 #ifdef X86
     __asm__("" : "+v"(values));

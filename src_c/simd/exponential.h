@@ -1,4 +1,4 @@
-/* The exponential and its relatives, on vectors, to within 2 or 3 units of rounding. */
+/* exp, sigmoid and tanh on vectors, with a relative error of up to 2 or 3 machine epsilons. */
 #ifndef FDL_EXPONENTIAL_H
 #define FDL_EXPONENTIAL_H
 

@@ -35,7 +35,7 @@
 #define ZIP_LOW(i) (i / 2 + i % 2 * LANE_COUNT)
 #define ZIP_HIGH(i) (ZIP_LOW(i) + LANE_COUNT / 2)
 
-/* Transposes LANES vectors, as a square matrix. Zipping its halves log2(LANES) times does that. */
+/* Transposes LANES vectors, as a square matrix, by interleaving its halves log2(LANES) times. */
 INLINE void transpose(vec *rows) {
     UNROLL
     for (size_t round = 1; round < LANES; round *= 2) {

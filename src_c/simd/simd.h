@@ -1,4 +1,5 @@
-/* The one header that knows about instruction sets.
+/* The vector types and their basic operations. Together with the other headers in this folder, it
+ * hides the instruction set (ISA) from the loops.
  *
  * A file that includes it is compiled once per ISA, and with FDL_REAL_BITS set to 32 or 64. It
  * sees a scalar `real`, a vector `vec` of LANES of them, and C's operators on both. Loads and
@@ -154,7 +155,7 @@ INLINE void store(unaligned_real *to, vec value, size_t count) {
 #endif
 }
 
-/* Writes a whole, aligned vector past the caches. Call finish_streaming() after the last. */
+/* A non-temporal store of a whole, aligned vector. Call finish_streaming() after the last one. */
 INLINE void stream(real *to, vec value) {
 #ifdef X86
     X86(stream)(to, value);

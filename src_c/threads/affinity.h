@@ -10,10 +10,10 @@
 
 #include "platform/cpu_set.h"
 
-/* The CPUs that may work for the calling thread, whose own affinity mask is `own`. */
+/* The CPUs that the pool may use for a call from this thread, whose affinity mask is `own`. */
 fdl_cpu_set fdl_usable_cpus(const fdl_cpu_set *own);
 
-/* How many those are. On a system without affinity, it is all of the machine's CPUs. */
+/* The number of those CPUs. On a system without affinity, it counts all of the machine's CPUs. */
 int fdl_usable_cpu_count(void);
 
 #endif

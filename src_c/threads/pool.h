@@ -1,4 +1,4 @@
-/* The process's thread pool. It gives way when other threads, such as a BLAS's, need the cores. */
+/* The process's thread pool. It backs off when other threads, such as a BLAS's, need the cores. */
 #ifndef FDL_POOL_H
 #define FDL_POOL_H
 
