@@ -76,10 +76,11 @@ cdef class Binding:
         else:
             self.bind_sparse_inputs(X)
         widths = network.widths
-        if self.chain.dense.columns != widths[0]:
-            raise ValueError(
-                f"X has {self.chain.dense.columns} columns, but the network takes {widths[0]}"
-            )
+        self.rows, columns = X.shape
+        if columns != widths[0]:
+            raise ValueError(f"X has {columns} columns, but the network takes {widths[0]}")
+        if 0 in widths:
+            raise ValueError(f"every layer needs at least one unit, but the widths are {widths}")
         for k in range(self.chain.depth):
             self.chain.layers[k].inputs, self.chain.layers[k].units = widths[k], widths[k + 1]
         if targets is not None:
@@ -97,7 +98,6 @@ cdef class Binding:
 
     cdef int bind_inputs(self, object X) except -1:
         cdef ndarray array = X
-        self.rows = array.shape[0]
         self.chain.dense = loops.fdl_dense_rows(
             data=self.hold(array),
             row_stride=array.strides[0],
@@ -115,12 +115,13 @@ cdef class Binding:
         return 0
 
     cdef int bind_sparse_inputs(self, object X) except -1:
-        self.rows, self.chain.dense.columns = X.shape
+        cdef ndarray values = X.data
         index_type = np.promote_types(np.promote_types(X.indices.dtype, X.indptr.dtype), np.int32)
-        with np.errstate(over="ignore"):
-            values = np.require(X.data, self.dtype, "CA")
         self.chain.sparse = loops.fdl_sparse_rows(
             values=self.hold(values),
+            value_stride=values.strides[0],
+            type=NUMBER_TYPES[cnp.PyArray_TYPE(values)],
+            byte_swapped=not cnp.PyArray_ISNOTSWAPPED(values),
             columns=self.hold(np.require(X.indices, index_type, "CA")),
             row_starts=self.hold(np.require(X.indptr, index_type, "CA")),
             wide_indices=index_type.itemsize == 8,

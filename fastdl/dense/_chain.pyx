@@ -1,6 +1,7 @@
 """Runs the chain of src_c/dense/, which this module links, without the GIL."""
 
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.pystate cimport PyThreadState
 from libc.stdint cimport int64_t
 
@@ -120,17 +121,25 @@ cdef class Prediction(Binding):
         if targets is not None:
             self.losses = self.new_result(1, cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64))
             results.losses = <double*>self.losses.data
+        self.run(&results)
 
-        cdef ndarray memory = new_scratch(loops.fdl_plan_prediction(&self.chain, self.rows))
-        cdef const loops.fdl_layer* first = self.chain.layers
-        cdef PyThreadState* state = release_gil(self.rows * first.inputs * first.units)
-        cdef loops.fdl_prediction_faults faults = loops.fdl_predict(
-            &self.chain, self.rows, &results, scratch_start(memory)
-        )
-        restore_gil(state)
-        self.has_suspect_input = faults.has_suspect_input
-        if faults.first_overflow < self.rows:
-            self.first_overflow = faults.first_overflow
+    cdef int run(self, const loops.fdl_predictions* results) except -1:
+        cdef loops.fdl_prediction prediction = loops.fdl_plan_prediction(&self.chain, self.rows)
+        cdef ndarray memory = new_scratch(prediction.replicas * prediction.replica_bytes)
+        cdef char* start = scratch_start(memory)
+        cdef size_t k, work = 0
+        cdef PyThreadState* state
+        for k in range(self.chain.depth):
+            work += self.rows * self.chain.layers[k].inputs * self.chain.layers[k].units
+        while prediction.next_row < self.rows:
+            PyErr_CheckSignals()
+            state = release_gil(work)
+            loops.fdl_predict_next_rows(&self.chain, &prediction, results, start)
+            restore_gil(state)
+        self.has_suspect_input = prediction.has_suspect_input
+        if prediction.first_overflow < self.rows:
+            self.first_overflow = prediction.first_overflow
+        return 0
 
     cdef ndarray new_result(self, int ndim, cnp.dtype dtype):
         """An entry for each row or, with 2 dimensions, for each output of each row."""

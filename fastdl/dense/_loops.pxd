@@ -71,6 +71,9 @@ cdef extern from "dense/inputs.h" nogil:
 
     ctypedef struct fdl_sparse_rows:
         const char* values
+        Py_ssize_t value_stride
+        fdl_number_type type
+        bint byte_swapped
         const char* columns
         const char* row_starts
         bint wide_indices
@@ -151,11 +154,10 @@ cdef extern from "dense/chain.h" nogil:
 
 
 cdef extern from "dense/predict.h" nogil:
-    ctypedef struct fdl_prediction_faults:
+    ctypedef struct fdl_prediction:
+        size_t rows, next_row, replicas, replica_bytes
         bint has_suspect_input
         size_t first_overflow
 
-    size_t fdl_plan_prediction(fdl_chain*, size_t rows)
-    fdl_prediction_faults fdl_predict(
-        const fdl_chain*, size_t rows, const fdl_predictions*, char* memory
-    )
+    fdl_prediction fdl_plan_prediction(fdl_chain*, size_t rows)
+    void fdl_predict_next_rows(const fdl_chain*, fdl_prediction*, const fdl_predictions*, char*)

@@ -65,10 +65,12 @@ class Fit:
             if self.should_stop():
                 self._fitted.early_stopping = None
         except DivergenceError:
-            self._fitted.early_stopping = None  # Its latest state is not worth going back to.
+            # The next fit should start from the best epoch, and not from the state that diverged.
+            self._fitted.early_stopping = None
             raise
         finally:
-            self._state.progress.data_checksum()  # Now, while the user's data is as it was.
+            # The checksum is computed on first use, and the user may change the data after the fit.
+            self._state.progress.data_checksum()
             with safe_points.training():
                 self._bar.close()
 

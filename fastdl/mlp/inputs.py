@@ -29,7 +29,7 @@ def read_matrix(X: Any, name: str) -> Matrix:
 def _read_sparse(X: Any, name: str) -> Matrix:
     """SciPy builds a matrix from any indices without checking them, and the kernels trust them."""
     matrix = X.tocsr()
-    real_array(matrix.data, name)
+    real_array(matrix.data, name)  # Refuses complex numbers.
     starts, columns = matrix.indptr, matrix.indices
     has_valid_rows = (
         len(starts) == matrix.shape[0] + 1

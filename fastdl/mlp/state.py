@@ -80,7 +80,7 @@ class TrainingState:
         arrays = self._arrays()
         return {
             "arrays": {name: [array.copy("K") for array in arrays[name]] for name in arrays},
-            # The rate is a setting, which stays as it is when the rest goes back.
+            # The rate is a setting of the model, so `restore` ignores this placeholder.
             "optimizer": self.optimizer.state_dict() | {"lr": 0.0},
             "epoch": self.epoch,
             "progress": self.progress.state_dict(),

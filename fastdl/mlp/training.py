@@ -111,7 +111,7 @@ class Trainer:
         for first, end in itertools.pairwise(edges.tolist()):
             weight, loss, weight_squares = self._take_step(plan.order[first:end], plan)
             self._record(plan, [end - first], [weight], [loss], [weight_squares])
-        # Each step notices what the step before it broke, which leaves the last one to check.
+        # A weight that is not finite shows in the next step's cost, but the last step has no next.
         check_finite_arrays(state.network, state.optimizer.steps)
         validation_loss = self._policy.record_epoch()
         state.epoch += 1
@@ -122,9 +122,9 @@ class Trainer:
     def _take_fused_steps(self, plan: EpochPlan, edges: Array) -> Array:
         """Goes as far as the compiled loop can, and returns the edges of the batches left over."""
         optimizer, chain = self._state.optimizer, self._gradients.chain
-        if not _has_builtin_step(optimizer):
+        if _runs_users_code(optimizer):
             return edges
-        steps_per_call = _steps_per_call(self._state, plan.batch_size)
+        steps_per_call = _steps_per_call(self._state.network, plan.batch_size)
         while len(edges) > 1:
             offered = edges[: steps_per_call + 1]
             costs = take_fused_steps(chain, optimizer, plan.order, offered, plan.l2, plan.dropout)
@@ -175,7 +175,9 @@ class Trainer:
             self._safe_points.pause()
 
     def _update(self, l2_strength: float) -> None:
-        optimizer, grads = self._state.optimizer, self._gradients.grads
+        optimizer = self._state.optimizer
+        # A user's `step` may edit the containers, but the chain writes into what its own hold.
+        grads = {name: list(group) for name, group in self._gradients.grads.items()}
         if not l2_strength:
             optimizer.step(grads)
             return
@@ -213,14 +215,14 @@ def _batch_edges(first: int, plan: EpochPlan, has_batchnorm: bool) -> Array:
     return edges
 
 
-def _has_builtin_step(optimizer: Optimizer) -> bool:
-    return type(optimizer).step is Optimizer.step and "step" not in vars(optimizer)
+def _runs_users_code(optimizer: Optimizer) -> bool:
+    """Such code may look at the run or change it, so it must be called in its own step."""
+    has_own_step = type(optimizer).step is not Optimizer.step or "step" in vars(optimizer)
+    return has_own_step or schedules.to_state(optimizer.lr) is None
 
 
-def _steps_per_call(state: TrainingState, batch_size: int) -> int:
-    if schedules.to_state(state.optimizer.lr) is None:
-        return 1  # A user's function may look at the run, so it is called at its own step.
-    weights = sum(inputs * units for inputs, units in itertools.pairwise(state.network.widths))
+def _steps_per_call(network: Network, batch_size: int) -> int:
+    weights = sum(inputs * units for inputs, units in itertools.pairwise(network.widths))
     # A step has three products. The update costs about as much as 16 more rows.
     return max(1, _WORK_PER_CALL // (3 * weights * (batch_size + 16) + _MIN_STEP_WORK))
 

@@ -65,7 +65,7 @@ class Optimizer(Stepper, Configurable):
 
     def __init__(self, params: Nested, lr: Rate, **settings: Any) -> None:
         if type(self) is Optimizer:
-            raise TypeError("Optimizer is a base class; use SGD, Momentum, RMSprop, Adam or AdamW")
+            raise TypeError("Optimizer is a base class; use one of its subclasses, such as Adam")
         self._bind(params, "params", "grads")
         self.lr = lr
         _, changes = self._plan_settings(settings)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -102,7 +102,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             self._initialize_network(examples.X, random)
         elif check_placement(self.batchnorm) != self._placement:
             raise ValueError("batchnorm cannot change once training has begun")
-        network = self._trainable_network()
+        network = self._trainable_network(self._training_dtype(examples.X, first))
         if self.solver == "lbfgs":
             return LbfgsFit(self, Gradients(network, examples, seed=0)).run
 
@@ -127,7 +127,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             self._columns = columns
         X = self._read_matrix(X, columns)
         check_finite(X, "X", columns)
-        dtype = self._training_dtype([X.dtype] if first else self.coefs_)
+        dtype = self._training_dtype(X, first)
         if np.isscalar(sample_weight):
             sample_weight = np.full(X.shape[0], sample_weight)
         weights = read_sample_weight(sample_weight, X.shape[0], dtype)
@@ -154,7 +154,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             raise ValueError(f"hidden_layer_sizes must be > 0, got {hidden}.")
         self._placement, self._random_state = check_placement(self.batchnorm), random
         self.coefs_ = allocate_weights(
-            X, [*hidden, self.n_outputs_], self._training_dtype([X.dtype])
+            X, [*hidden, self.n_outputs_], self._training_dtype(X, first=True)
         )
         self.intercepts_ = []
         for W in self.coefs_:
@@ -222,18 +222,24 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         if self.validation_scores_ is None:
             self.validation_scores_ = []
         data = checksum(examples)
-        if data != self._validated_data:  # Scores on other data are no standard for this data.
+        if data != self._validated_data:  # Scores on other data cannot be compared with these.
             self.best_validation_score_, self._stalled, self._validated_data = -np.inf, 0, data
 
-    def _training_dtype(self, sources: Sequence[Any]) -> np.dtype[Any]:
-        """The dtype of the weights, from X in a first fit and from the weights after that."""
-        if self.precision:
-            return _FLOAT32
-        return np.result_type(np.float32, *sources)
+    def _training_dtype(self, X: Matrix, first: bool) -> np.dtype[Any]:
+        """The dtype to train in: X's in a first fit, and the weights' after that."""
+        if first:
+            return _FLOAT32 if self.precision else X.dtype
+        dtype = np.result_type(np.float32, *map(np.asarray, self.coefs_))
+        if self.precision and dtype != _FLOAT32:
+            raise ValueError(
+                f'precision="{self.precision}" needs float32 weights, but this model has {dtype}; '
+                "set precision before the first fit"
+            )
+        return dtype
 
-    def _trainable_network(self) -> Network:
+    def _trainable_network(self, dtype: np.dtype[Any]) -> Network:
         """Makes the fitted attributes the very arrays that training will update."""
-        network = self._network(self._training_dtype(self.coefs_))
+        network = self._network(dtype)
         for lists in (network.params, network.statistics):
             for name, arrays in lists.items():
                 lists[name] = [_updatable(array, network.dtype) for array in arrays]
@@ -243,7 +249,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         return network
 
     def _network(self, dtype: np.dtype[Any]) -> Network:
-        """A network over the fitted arrays as they are now. Users assign all kinds of arrays."""
+        """A network over the fitted arrays as they are now. A user may have assigned them."""
         batchnorm = self.batchnorm_ if self._placement else _NO_BATCHNORM
         params = {
             "weights": list(map(np.asarray, self.coefs_)),

@@ -42,7 +42,7 @@ enum { FDL_FLOAT32, FDL_FLOAT64, FDL_PRECISIONS };
 typedef struct {
     const char *name;
     unsigned required_features; /* From platform/cpu_features.h. */
-    const int *vector_bytes; /* The vector width that the loops were compiled for. */
+    const int *vector_bytes;    /* The vector width that the loops were compiled for. */
     FDL_LOOP_FILES(FDL_TYPED_FIELD, FDL_UNTYPED_FIELD, )
 } fdl_isa;
 

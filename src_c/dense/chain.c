@@ -17,10 +17,6 @@ enum {
 
 /* Memory */
 
-size_t fdl_chain_stride(const fdl_chain *chain, size_t examples) {
-    return padded_length(chain, examples);
-}
-
 typedef struct {
     char *memory;
     size_t used;
@@ -61,7 +57,6 @@ size_t fdl_chain_lay_out(fdl_chain *chain, char *memory) {
     chain->max_pieces = count_max_pieces(chain);
     chain->pieces = take_memory(&all, chain->max_pieces * sizeof *chain->pieces);
     chain->losses = take_memory(&all, chain->capacity * sizeof(double));
-    size_t all_weight_rows = 0;
     for (size_t k = 0; k < chain->depth; k++) {
         fdl_layer *layer = &chain->layers[k];
         const size_t bytes = layer->units * row_bytes;
@@ -76,10 +71,10 @@ size_t fdl_chain_lay_out(fdl_chain *chain, char *memory) {
             layer->var = take_memory(&all, layer->units * size);
             layer->inverse_deviation = take_memory(&all, layer->units * size);
         }
-        all_weight_rows += weight_rows(layer);
     }
     if (chain->training)
-        chain->weight_squares = take_memory(&all, all_weight_rows * sizeof(double));
+        chain->row_squares =
+            take_memory(&all, weight_rows_before(chain, chain->depth) * sizeof(double));
 
     const size_t input_bytes = bytes_for_inputs(chain);
     chain->pieces_own_inputs =
@@ -131,9 +126,7 @@ static void gather_piece(void *context, size_t piece) {
 static void sum_weight_squares(const phase *in, size_t piece) {
     const fdl_chain *chain = in->chain;
     const fdl_layer *layer = &chain->layers[in->layer];
-    double *sums = chain->weight_squares;
-    for (size_t k = 0; k < in->layer; k++)
-        sums += weight_rows(&chain->layers[k]);
+    double *sums = chain->row_squares + weight_rows_before(chain, in->layer);
     size_t length = weight_row_length(layer);
     fdl_range rows = fdl_share(weight_rows(layer), piece, in->pieces, 1);
     for (size_t row = rows.end; row-- > rows.first;) /* The last are likeliest to be in cache. */
@@ -202,13 +195,6 @@ static void last_layer_piece(void *context, size_t piece) {
     loss_piece(context, piece);
 }
 
-static double sum_in_order(const double *values, size_t count) {
-    double sums[4] = {0}; /* Independent chains hide the latency of an addition. */
-    for (size_t i = 0; i < count; i++)
-        sums[i % 4] += values[i];
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
 fdl_cost fdl_chain_forward(const fdl_chain *chain, const fdl_step *step) {
     const size_t examples = step->batch.size, last = chain->depth - 1;
     const size_t lines = fdl_round_up(examples, line_values(chain)) / line_values(chain);
@@ -223,7 +209,6 @@ fdl_cost fdl_chain_forward(const fdl_chain *chain, const fdl_step *step) {
                   examples);
     bool joins_loss = step->loss_scale && last_layer->units <= examples &&
                       last_layer->batchnorm == FDL_NO_BATCHNORM && !is_sparse(chain, last);
-    size_t all_weight_rows = 0;
     for (next.layer = 0; next.layer < chain->depth; next.layer++) {
         const fdl_layer *layer = &chain->layers[next.layer];
         size_t work = layer_work(chain, next.layer, examples);
@@ -231,7 +216,6 @@ fdl_cost fdl_chain_forward(const fdl_chain *chain, const fdl_step *step) {
             run_phase(&next, last_layer_piece, work + loss_work, lines);
         else
             run_phase(&next, forward_piece, work, layer->units);
-        all_weight_rows += weight_rows(layer);
     }
     if (step->loss_scale && !joins_loss)
         run_phase(&next, loss_piece, loss_work, lines);
@@ -240,7 +224,8 @@ fdl_cost fdl_chain_forward(const fdl_chain *chain, const fdl_step *step) {
     if (step->loss_scale)
         cost.loss = step->loss_scale * sum_in_order(chain->losses, examples);
     if (step->sums_weights)
-        cost.weight_squares = sum_in_order(chain->weight_squares, all_weight_rows);
+        cost.weight_squares =
+            sum_in_order(chain->row_squares, weight_rows_before(chain, chain->depth));
     return cost;
 }
 

@@ -4,7 +4,9 @@
  * threads or all on one. A piece is a share of one layer's units, or of the batch. No result
  * depends on how a phase is cut into pieces. A training step has these phases:
  *
- *   forward    one phase for each layer, the first with gathering and the last with the loss
+ *   gather     only for a large batch; otherwise the first layer's pieces do it
+ *   forward    one phase for each layer
+ *   loss       only for a wide last layer; otherwise that layer's pieces do it
  *   backward   one phase for each layer, from last to first
  *   update     one phase for the weights' gradients of all layers, and the optimizer
  *
@@ -20,7 +22,7 @@ typedef struct {
     _Alignas(2 * CACHE_LINE) char *scratch;
     char *inputs; /* The gathered batch: the piece's own copy, or one that all pieces share. */
     /* Sums of squares over the step so far. */
-    double activation_squares, gradient_squares, final_gradient_squares;
+    double activation_squares, gradient_squares;
 } fdl_piece;
 
 typedef struct {
@@ -42,8 +44,10 @@ typedef struct {
     size_t max_pieces;
     fdl_piece *pieces;
     bool pieces_own_inputs;
-    double *losses;         /* One per example. */
-    double *weight_squares; /* One per contiguous row of weights, over all layers. */
+    double *losses; /* One per example. */
+    /* For each contiguous row of weights, over all layers, the sum of its squares or of its
+     * gradient's. Adding these up in order gives a total that does not depend on the pieces. */
+    double *row_squares;
 } fdl_chain;
 
 /* One batch's way through the chain. */
@@ -80,9 +84,6 @@ typedef struct {
 /* Gives the chain its buffers in `memory`, which starts on a cache line, and returns their size in
  * bytes. With NULL it only returns the size. */
 size_t fdl_chain_lay_out(fdl_chain *chain, char *memory);
-
-/* The values from one unit's row to the next, in the buffers of a batch of this size. */
-size_t fdl_chain_stride(const fdl_chain *chain, size_t examples);
 
 fdl_cost fdl_chain_forward(const fdl_chain *chain, const fdl_step *step);
 

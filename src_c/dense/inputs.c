@@ -166,6 +166,13 @@ INLINE size_t index_at(const fdl_sparse_rows *from, const char *indices, size_t 
     return from->wide_indices ? ((const int64_t *)indices)[i] : ((const int32_t *)indices)[i];
 }
 
+INLINE real value_at(const fdl_sparse_rows *from, size_t i) {
+    const char *address = from->values + (ptrdiff_t)i * from->value_stride;
+    if (from->type == (FDL_REAL_BITS == 32 ? FDL_SINGLE : FDL_DOUBLE) && !from->byte_swapped)
+        return *(const unaligned_real *)address;
+    return read_number(address, from->type, from->byte_swapped);
+}
+
 INLINE fdl_range entries_of(const fdl_sparse_rows *from, fdl_batch batch, size_t example) {
     size_t row = fdl_row_of(batch, example);
     return (fdl_range){index_at(from, from->row_starts, row),
@@ -203,7 +210,7 @@ INLINE void multiply_group(const fdl_sparse_rows *from, fdl_batch batch, fdl_mat
         vec sums[GROUP_VECTORS] = {0};
         fdl_range entries = entries_of(from, batch, example);
         for (size_t i = entries.first; i < entries.end; i++) {
-            const vec value = splat(((const real *)from->values)[i]);
+            const vec value = splat(value_at(from, i));
             const real *column = element(weights, unit, index_at(from, from->columns, i));
             UNROLL
             for (size_t part = 0; part < GROUP_VECTORS; part++) {
@@ -232,8 +239,8 @@ static double sparse_forward(const fdl_sparse_rows *from, fdl_batch batch, fdl_m
     double squares = 0;
     for (size_t example = 0; example < batch.size; example++) {
         fdl_range entries = entries_of(from, batch, example);
-        squares +=
-            sum_of_squares((const real *)from->values + entries.first, entries.end - entries.first);
+        for (size_t i = entries.first; i < entries.end; i++)
+            squares += (double)value_at(from, i) * value_at(from, i);
     }
     return squares;
 }
@@ -252,7 +259,7 @@ INLINE void scatter_group(const fdl_sparse_rows *from, fdl_batch batch,
             const size_t input = index_at(from, from->columns, i);
             if (input < inputs.first || input >= inputs.end)
                 continue;
-            const vec value = splat(((const real *)from->values)[i]);
+            const vec value = splat(value_at(from, i));
             real *column = element(gradient, unit, input);
             UNROLL
             for (size_t part = 0; part < GROUP_VECTORS; part++) {

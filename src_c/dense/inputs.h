@@ -45,9 +45,12 @@ static inline bool fdl_is_column_major(const fdl_dense_rows *data) {
     return data->row_stride > 0 && data->row_stride < data->column_stride && data->columns > 1;
 }
 
-/* The values have the network's precision. A row's columns may be in any order, and may repeat. */
+/* A row's columns may be in any order, and may repeat. */
 typedef struct {
-    const char *values; /* NULL if the data set is dense. */
+    const char *values;     /* NULL if the data set is dense. */
+    ptrdiff_t value_stride; /* In bytes. */
+    fdl_number_type type;
+    bool byte_swapped;
     const char *columns, *row_starts;
     bool wide_indices; /* int64, or else int32. */
 } fdl_sparse_rows;

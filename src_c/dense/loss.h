@@ -15,7 +15,7 @@ typedef struct {
     const char *weights; /* One per row, or NULL. */
     /* For standardized targets, one value per output; otherwise NULL. fastdl/dense/loss.py derives
      * them. The Poisson mean is exp(gain * z), and its gradient is that of loss / gain^2. Each
-     * output's loss is reported times its unit, which the gradient does not include. */
+     * output's loss is multiplied by its entry in `units`, but its gradient is not. */
     const char *gains;
     const double *units;
 } fdl_loss;
@@ -28,8 +28,8 @@ typedef struct {
 } fdl_predictions;
 
 typedef struct {
-    /* For some examples, from a whole cache line on: stores each one's weight * loss in `losses`,
-     * and the gradient of scale * weight * loss in the layer's gradients. */
+    /* `examples` starts at a multiple of the values in a cache line. This stores each one's weight
+     * * loss in `losses`, and the gradient of scale * weight * loss in the layer's gradients. */
     void (*differentiate)(const fdl_loss *loss, const fdl_layer *last, size_t stride,
                           fdl_batch batch, fdl_range examples, double scale, double *losses);
     /* Writes the values and the classes of a batch of consecutive rows, and overwrites z. Returns

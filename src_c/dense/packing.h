@@ -85,8 +85,8 @@ INLINE void transpose_panels(real *to, operand from, size_t panel_width, size_t 
         bool all_lanes = position + LANES <= from.width;
         for (size_t step = 0; step < steps; step += LANES) {
             vec square[LANES];
-            if (all_lanes &&
-                step + LANES <= full_steps) { /* The compiler drops the bounds checks. */
+            /* In the first branch, the compiler drops the bounds checks. */
+            if (all_lanes && step + LANES <= full_steps) {
                 UNROLL
                 for (size_t i = 0; i < LANES; i++)
                     square[i] = load_along_depth(from, position + i, step, format);

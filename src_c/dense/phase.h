@@ -1,4 +1,4 @@
-/* What chain.c and update.c share: a phase, and the sizes and matrices that it works with. */
+/* What the files that run a chain share: a phase, and the sizes and matrices that it works with. */
 #ifndef FDL_PHASE_H
 #define FDL_PHASE_H
 
@@ -32,6 +32,22 @@ static inline size_t weight_row_length(const fdl_layer *layer) {
     return layer->weights_by_unit ? layer->inputs : layer->units;
 }
 
+/* Counts those rows over all layers before layer k. */
+static inline size_t weight_rows_before(const fdl_chain *chain, size_t k) {
+    size_t rows = 0;
+    while (k--)
+        rows += weight_rows(&chain->layers[k]);
+    return rows;
+}
+
+static inline double sum_in_order(const double *values, size_t count) {
+    double sums[4] = {0}; /* Independent sums hide the latency of an addition. */
+    for (size_t i = 0; i < count; i++)
+        sums[i % 4] += values[i];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+/* How many values apart a buffer's rows lie, if each has this many. */
 static inline size_t padded_length(const fdl_chain *chain, size_t values) {
     size_t padded = fdl_round_up(values, line_values(chain));
     return padded * value_bytes(chain) % FDL_COLLIDING_STRIDE ? padded

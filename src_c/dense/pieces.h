@@ -46,11 +46,12 @@ static inline fdl_range fdl_share(size_t total, size_t piece, size_t pieces, siz
 
 static inline void fdl_run_pieces(fdl_parallel parallel, void (*task)(void *, size_t),
                                   void *context, size_t pieces, size_t work) {
+    /* The pool counts work in bytes moved. A byte takes about as long as two multiply-adds. */
+    const size_t traffic = work / 2;
     if (pieces == 1)
         task(context, 0);
-    else /* The pool counts bytes moved. A multiply-add takes about as long as moving half of one.
-          */
-        parallel(task, context, pieces, work / 2, false);
+    else
+        parallel(task, context, pieces, traffic, false);
 }
 
 #endif

@@ -6,108 +6,126 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "dense/phase.h"
+
 enum {
     /* Enough rows to repay reading the weights, and few enough that the buffers stay in cache. */
     BLOCK_ROWS = 128,
     /* Very wide layers get fewer rows, so that no buffer has more values than this. */
     MAX_BLOCK_VALUES = 1 << 22,
-    MIN_BLOCKS_PER_THREAD = 4,
+    /* With less work than this, the threads would finish at very different times. */
+    MIN_BLOCKS_PER_REPLICA = 4,
+    /* A replica's buffers start cold, so it needs more work than a piece of a phase does. */
+    MIN_PIECES_PER_REPLICA = 8,
 };
 
-/* A lane is one copy of the chain, which runs one block at a time. */
+/* A call takes at least this many multiply-adds, unless the rows run out. */
+#define WORK_PER_CALL ((size_t)1 << 33)
+
+/* One copy of the chain, with its own buffers. It runs one block at a time. */
 typedef struct {
     fdl_chain chain;
-    fdl_prediction_faults faults;
+    bool has_suspect_input;
+    size_t first_overflow;
     fdl_layer layers[];
-} lane;
+} replica;
 
 typedef struct {
     const fdl_chain *chain;
+    const fdl_prediction *prediction;
     const fdl_predictions *to;
-    size_t rows, lanes, lane_bytes;
     char *memory;
     atomic_size_t next_row;
-} prediction;
+    size_t end_row;
+} prediction_job;
 
-static size_t work_for(const fdl_chain *chain, size_t rows) {
+static size_t work_per_block(const fdl_chain *chain) {
     size_t work = 0;
     for (size_t k = 0; k < chain->depth; k++)
-        work += rows * chain->layers[k].inputs * chain->layers[k].units;
+        work += layer_work(chain, k, chain->capacity);
     return work;
 }
 
-static size_t count_lanes(const fdl_chain *chain, size_t rows) {
-    size_t lanes = fdl_count_pieces(work_for(chain, rows) / 8, chain->threads);
-    return rows / chain->capacity >= MIN_BLOCKS_PER_THREAD * lanes ? lanes : 1;
-}
-
 static size_t header_bytes(const fdl_chain *chain) {
-    return fdl_round_up(sizeof(lane) + chain->depth * sizeof(fdl_layer), CACHE_LINE);
+    return fdl_round_up(sizeof(replica) + chain->depth * sizeof(fdl_layer), CACHE_LINE);
 }
 
-static size_t lane_bytes(const fdl_chain *chain, size_t lanes) {
+static fdl_chain replicate(const fdl_chain *chain, size_t replicas) {
     fdl_chain copy = *chain;
-    copy.threads = lanes == 1 ? chain->threads : 1;
-    return header_bytes(chain) + fdl_chain_lay_out(&copy, NULL);
+    copy.threads = replicas == 1 ? chain->threads : 1;
+    return copy;
 }
 
-size_t fdl_plan_prediction(fdl_chain *chain, size_t rows) {
-    size_t widest = chain->sparse.values ? 1 : chain->layers[0].inputs;
+fdl_prediction fdl_plan_prediction(fdl_chain *chain, size_t rows) {
+    size_t widest = is_sparse(chain, 0) ? 1 : chain->layers[0].inputs;
     for (size_t k = 0; k < chain->depth; k++)
         widest = fdl_larger(widest, chain->layers[k].units);
-    chain->capacity =
-        fdl_larger(1, fdl_smaller(fdl_smaller(rows, BLOCK_ROWS), MAX_BLOCK_VALUES / widest));
-    size_t lanes = count_lanes(chain, rows);
-    return lanes * lane_bytes(chain, lanes);
+    size_t most_rows = fdl_smaller(BLOCK_ROWS, MAX_BLOCK_VALUES / widest);
+    chain->capacity = fdl_larger(1, fdl_smaller(rows, most_rows));
+
+    const size_t blocks = rows / chain->capacity;
+    size_t replicas =
+        fdl_count_pieces(blocks * work_per_block(chain) / MIN_PIECES_PER_REPLICA, chain->threads);
+    if (blocks < MIN_BLOCKS_PER_REPLICA * replicas)
+        replicas = 1;
+    fdl_chain copy = replicate(chain, replicas);
+    return (fdl_prediction){
+        .rows = rows,
+        .replicas = replicas,
+        .replica_bytes = header_bytes(chain) + fdl_chain_lay_out(&copy, NULL),
+        .first_overflow = rows,
+    };
 }
 
-static lane *lane_at(const prediction *job, size_t index) {
-    return (lane *)(job->memory + index * job->lane_bytes);
+static replica *replica_at(const prediction_job *job, size_t index) {
+    return (replica *)(job->memory + index * job->prediction->replica_bytes);
 }
 
-static void run_block(lane *own, fdl_batch block, const fdl_predictions *to) {
+static void run_block(replica *own, fdl_batch block, const fdl_predictions *to) {
     const fdl_chain *chain = &own->chain;
     fdl_chain_forward(chain, &(fdl_step){.batch = block, .loss_scale = to->losses != NULL});
     for (size_t piece = 0; piece < chain->max_pieces; piece++)
-        own->faults.has_suspect_input |= !isfinite(chain->pieces[piece].activation_squares);
+        own->has_suspect_input |= !isfinite(chain->pieces[piece].activation_squares);
     if (to->losses)
         memcpy(to->losses + block.first_row, chain->losses, block.size * sizeof(double));
-    size_t finite_rows = fdl_loss_loops_of(chain->isa, chain->precision)
-                             ->predict(chain->loss.kind, &chain->layers[chain->depth - 1],
-                                       fdl_chain_stride(chain, block.size), block, to);
+    const fdl_loss_loops *loops = fdl_loss_loops_of(chain->isa, chain->precision);
+    size_t finite_rows = loops->predict(chain->loss.kind, &chain->layers[chain->depth - 1],
+                                        padded_length(chain, block.size), block, to);
     if (finite_rows < block.size)
-        own->faults.first_overflow =
-            fdl_smaller(own->faults.first_overflow, block.first_row + finite_rows);
+        own->first_overflow = fdl_smaller(own->first_overflow, block.first_row + finite_rows);
 }
 
-static void run_lane(void *context, size_t index) {
-    prediction *job = context;
-    lane *own = lane_at(job, index);
-    own->chain = *job->chain;
-    own->chain.threads = job->lanes == 1 ? job->chain->threads : 1;
-    own->chain.layers =
-        memcpy(own->layers, job->chain->layers, job->chain->depth * sizeof(fdl_layer));
-    own->faults = (fdl_prediction_faults){.first_overflow = job->rows};
+static void run_replica(void *context, size_t index) {
+    prediction_job *job = context;
+    replica *own = replica_at(job, index);
+    memcpy(own->layers, job->chain->layers, job->chain->depth * sizeof(fdl_layer));
+    own->chain = replicate(job->chain, job->prediction->replicas);
+    own->chain.layers = own->layers;
+    own->has_suspect_input = false;
+    own->first_overflow = job->prediction->rows;
     fdl_chain_lay_out(&own->chain, (char *)own + header_bytes(job->chain));
 
     const size_t block_rows = own->chain.capacity;
     size_t row;
-    while ((row = atomic_fetch_add(&job->next_row, block_rows)) < job->rows)
-        run_block(own,
-                  (fdl_batch){.first_row = row, .size = fdl_smaller(block_rows, job->rows - row)},
-                  job->to);
+    while ((row = atomic_fetch_add(&job->next_row, block_rows)) < job->end_row) {
+        fdl_batch block = {.first_row = row, .size = fdl_smaller(block_rows, job->end_row - row)};
+        run_block(own, block, job->to);
+    }
 }
 
-fdl_prediction_faults fdl_predict(const fdl_chain *chain, size_t rows, const fdl_predictions *to,
-                                  char *memory) {
-    const size_t lanes = count_lanes(chain, rows);
-    prediction job = {chain, to, rows, lanes, lane_bytes(chain, lanes), memory, 0};
-    fdl_run_pieces(chain->parallel, run_lane, &job, lanes, work_for(chain, rows));
-    fdl_prediction_faults faults = {.first_overflow = rows};
-    for (size_t index = 0; index < lanes; index++) {
-        fdl_prediction_faults own = lane_at(&job, index)->faults;
-        faults.has_suspect_input |= own.has_suspect_input;
-        faults.first_overflow = fdl_smaller(faults.first_overflow, own.first_overflow);
+void fdl_predict_next_rows(const fdl_chain *chain, fdl_prediction *prediction,
+                           const fdl_predictions *to, char *memory) {
+    const size_t replicas = prediction->replicas, first = prediction->next_row;
+    const size_t block_work = work_per_block(chain);
+    const size_t most_blocks = WORK_PER_CALL / block_work + MIN_BLOCKS_PER_REPLICA * replicas;
+    const size_t end = fdl_smaller(first + most_blocks * chain->capacity, prediction->rows);
+    prediction_job job = {chain, prediction, to, memory, first, end};
+    fdl_run_pieces(chain->parallel, run_replica, &job, replicas,
+                   (end - first) / chain->capacity * block_work);
+    prediction->next_row = end;
+    for (size_t index = 0; index < replicas; index++) {
+        const replica *done = replica_at(&job, index);
+        prediction->has_suspect_input |= done->has_suspect_input;
+        prediction->first_overflow = fdl_smaller(prediction->first_overflow, done->first_overflow);
     }
-    return faults;
 }

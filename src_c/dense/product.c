@@ -279,8 +279,8 @@ static blocking plan_blocks(const fdl_product *product, size_t rows, operand b) 
     const fdl_operand_format format = product->format;
     size_t padded_width = round_up(smaller(b.width, MIN_BLOCK_COLUMNS), PANEL_WIDTH);
     size_t most_terms = smaller(B_BLOCK_VALUES / padded_width / LANES * LANES, MAX_BLOCK_STEPS);
-    if (format ==
-        FDL_BFLOAT16_PAIRS) /* Blocks decide which terms pair up, so they must not vary. */
+    /* Blocks decide which terms pair up, so their depth must not depend on the width. */
+    if (format == FDL_BFLOAT16_PAIRS)
         most_terms = 2 * B_BLOCK_VALUES / MIN_BLOCK_COLUMNS;
 
     blocking plan = {0};

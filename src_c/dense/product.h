@@ -43,7 +43,7 @@ typedef enum {
     FDL_BFLOAT16_PAIRS,    /* The same by AVX512-BF16's instructions, two terms at a time. */
 } fdl_operand_format;
 
-/* Takes a finished part of c while it is in the L1 cache. `values` points at that part's first. */
+/* Takes a finished part of c while it is in the L1 cache. `values` starts at that part. */
 typedef void (*fdl_consumer)(void *context, fdl_matrix values, fdl_range rows, fdl_range columns);
 
 typedef struct {

@@ -42,7 +42,6 @@ static void prefetch_rows(row_prefetcher *from, const phase *in, size_t outputs)
 /* A piece's work on one parameter. */
 typedef struct {
     const phase *in;
-    size_t piece;
     const fdl_layer *layer;
     int param;
     row_prefetcher next_rows;
@@ -65,14 +64,23 @@ static void update_values(const update_target *target, size_t first, size_t coun
         arrays[FDL_STATE + slot] = how->state[slot] ? how->state[slot] + offset : NULL;
     fdl_optim_loops_of(chain->isa, chain->precision)
         ->update[target->in->update->formula](&how->scalars, arrays, count);
-    if (target->in->update->measures)
-        chain->pieces[target->piece].final_gradient_squares +=
-            layer_loops(chain)->sum_squares(gradient, count);
+}
+
+static void add_row_squares(const update_target *target, fdl_matrix gradient, fdl_range rows,
+                            size_t width) {
+    const fdl_chain *chain = target->in->chain;
+    double *sums = chain->row_squares + weight_rows_before(chain, target->layer - chain->layers);
+    for (size_t row = rows.first; row < rows.end; row++) {
+        sums[row] += layer_loops(chain)->sum_squares(gradient.data, width);
+        gradient.data += gradient.row_stride * value_bytes(chain);
+    }
 }
 
 static void update_weights(void *context, fdl_matrix gradient, fdl_range rows, fdl_range columns) {
     const update_target *target = context;
     const size_t length = weight_row_length(target->layer), width = columns.end - columns.first;
+    if (target->in->update->measures)
+        add_row_squares(target, gradient, rows, width);
     if (width == length) {
         update_values(target, rows.first * length, (rows.end - rows.first) * length, gradient.data);
         return;
@@ -106,7 +114,7 @@ static void sparse_weight_gradients(update_target *target, fdl_range rows) {
 /* Works on contiguous rows of the weights, so that the optimizer gets long runs. */
 static void weight_gradients(const phase *in, size_t piece, size_t k, fdl_range rows) {
     const fdl_layer *layer = &in->chain->layers[k];
-    update_target target = {.in = in, .piece = piece, .layer = layer, .param = FDL_WEIGHTS};
+    update_target target = {.in = in, .layer = layer, .param = FDL_WEIGHTS};
     if (is_sparse(in->chain, k)) {
         sparse_weight_gradients(&target, rows);
         return;
@@ -131,14 +139,13 @@ static void weight_gradients(const phase *in, size_t piece, size_t k, fdl_range 
     multiply(in, piece, &product, rows, (fdl_range){0, product.columns});
 }
 
-static void update_unit_params(const phase *in, size_t piece, const fdl_layer *layer,
-                               fdl_range units) {
-    for (int param = FDL_BIAS; param < FDL_LAYER_PARAMS; param++)
+static void update_unit_params(const phase *in, const fdl_layer *layer, fdl_range units) {
+    const size_t count = units.end - units.first, offset = units.first * value_bytes(in->chain);
+    for (int param = FDL_BIAS; param < FDL_LAYER_PARAMS; param++) {
+        const update_target target = {.in = in, .layer = layer, .param = param};
         if (layer->params[param])
-            update_values(
-                &(update_target){.in = in, .piece = piece, .layer = layer, .param = param},
-                units.first, units.end - units.first,
-                layer->grads[param] + units.first * value_bytes(in->chain));
+            update_values(&target, units.first, count, layer->grads[param] + offset);
+    }
     if (layer->batchnorm != FDL_NO_BATCHNORM)
         layer_loops(in->chain)->update_running_statistics(layer, in->step.batch.size,
                                                           in->update->running_decay, units);
@@ -146,15 +153,15 @@ static void update_unit_params(const phase *in, size_t piece, const fdl_layer *l
 
 static void update_piece(void *context, size_t piece) {
     const phase *in = context;
-    for (size_t k = in->chain->depth;
-         k--;) { /* Forward will want the first layer's weights first. */
+    /* The first layer comes last, so that its weights are in cache for the next forward pass. */
+    for (size_t k = in->chain->depth; k--;) {
         const fdl_layer *layer = &in->chain->layers[k];
         fdl_range rows = fdl_share(weight_rows(layer), piece, in->pieces, 1);
         fdl_range units = fdl_share(layer->units, piece, in->pieces, 1);
         if (rows.first < rows.end)
             weight_gradients(in, piece, k, rows);
         if (in->update && units.first < units.end)
-            update_unit_params(in, piece, layer, units);
+            update_unit_params(in, layer, units);
     }
 }
 
@@ -174,12 +181,17 @@ void fdl_chain_store_weight_gradients(const fdl_chain *chain, const fdl_step *st
 }
 
 double fdl_chain_update(const fdl_chain *chain, const fdl_step *step, const fdl_update *update) {
-    double squares = 0;
-    for (size_t piece = 0; update->measures && piece < chain->max_pieces; piece++)
-        chain->pieces[piece].final_gradient_squares = 0;
+    const size_t rows = weight_rows_before(chain, chain->depth);
+    if (update->measures)
+        memset(chain->row_squares, 0, rows * sizeof *chain->row_squares);
     run_update_phase(chain, step, update);
-    for (size_t piece = 0; update->measures && piece < chain->max_pieces; piece++)
-        squares += chain->pieces[piece].final_gradient_squares;
+    if (!update->measures)
+        return 0;
+    double squares = sum_in_order(chain->row_squares, rows);
+    for (const fdl_layer *layer = chain->layers; layer < chain->layers + chain->depth; layer++)
+        for (int param = FDL_BIAS; param < FDL_LAYER_PARAMS; param++)
+            if (layer->params[param])
+                squares += layer_loops(chain)->sum_squares(layer->grads[param], layer->units);
     return sqrt(squares);
 }
 

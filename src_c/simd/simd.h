@@ -19,7 +19,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 /* Unrolls the next loop fully, so that the arrays that it indexes can live in registers. */
-#ifdef __clang__
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#    define UNROLL /* Instrumenting the unrolled code would take GCC many minutes. */
+#elif defined(__clang__)
 #    define UNROLL _Pragma("unroll")
 #else
 #    define UNROLL _Pragma("GCC unroll 16")

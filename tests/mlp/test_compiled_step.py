@@ -1,6 +1,8 @@
 """What users can rely on when many steps run in one compiled call."""
 
 import copy
+import signal
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -234,3 +236,44 @@ def test_fits_in_threads_match_fits_alone_and_leave_the_blas_as_it_was():
         nets = list(threads.map(lambda lr: fit_wide(lr=lr), [1e-3, 1e-3, look_at_blas]))
     assert {digest(net) for net in nets} == {digest(fit_wide())}
     assert all(info == before for info in [*seen, threadpoolctl.threadpool_info()])
+
+
+@pytest.mark.parametrize("edit", [lambda dW: dW.astype(np.float16), lambda dW: dW.astype(float)])
+def test_an_optimizers_step_may_edit_the_containers_of_its_gradients(edit):
+    def editing(in_place):
+        class Editing(fastdl.Adam):
+            def step(self, grads):
+                grads = grads if in_place else copy.deepcopy(grads)
+                grads["weights"] = list(map(edit, grads["weights"]))
+                grads["biases"][0] = None
+                super().step(grads)
+
+        return small(optimizer=Editing).fit(X, LABELS, 2)
+
+    net = editing(in_place=True)
+    assert_same_run(net, editing(in_place=False))
+    assert not net.params["biases"][0].any()
+
+
+def test_the_gradients_norm_is_the_same_on_any_number_of_threads():
+    norms = set()
+    for threads in (1, 2, 3, 16):
+        fastdl.set_num_threads(threads)
+        norms.add(fit_wide()._fitted.state.optimizer.grad_norm)
+    assert len(norms) == 1
+
+
+def test_a_signal_handler_can_stop_a_prediction_that_would_take_hours(ctrl_c_works):
+    net = MLP((2000, 2000), standardize=False).fit(X, LABELS, 0)
+    endless = np.broadcast_to(X[0], (10**8, 5))
+    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        net.predict(endless)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int64, np.uint8, np.float64])
+def test_sparse_values_of_any_dtype_are_read_in_place(dtype):
+    counts = sparse.csr_array(np.tile(WIDE_X.astype(int) % 3, (20, 1)).astype(dtype))
+    net = MLP(4, standardize=False).fit(counts, np.tile(WIDE_Y, 20), 1)
+    assert_same_bits(net.predict_proba(counts), net.predict_proba(counts.astype(np.float32)))
+    assert peak_allocation(lambda: net.predict(counts)) < 2 * counts.nnz

@@ -279,3 +279,32 @@ def test_another_thread_copies_whole_steps_while_the_fit_goes_on():
     assert_same_bits(fitting.result().coefs_, weights_after(1000))
     for each in [each for each in copies if getattr(each, "n_iter_", 0)][:3]:
         assert_same_bits(each.coefs_, weights_after(each.n_iter_))
+
+
+def test_precision_is_refused_for_float64_weights_with_nothing_changed(rng):
+    X, y = rng.normal(size=(40, 3)), rng.normal(size=40)
+    model, expected = (ours.MLPRegressor(random_state=0).partial_fit(X, y) for _ in range(2))
+    with pytest.raises(ValueError, match="needs float32 weights"):
+        model.set_params(precision="bfloat16").partial_fit(X, y)
+    model.set_params(precision=None).partial_fit(X, y)
+    assert (model.predict(X) == expected.partial_fit(X, y).predict(X)).all()
+
+
+def test_bfloat16_trains_float32_weights_on_float64_data(rng):
+    X = rng.normal(size=(400, 3))
+    model = ours.MLPRegressor(precision="bfloat16", learning_rate_init=0.01, random_state=0)
+    assert model.fit(X, X[:, 0] * X[:, 1]).score(X, X[:, 0] * X[:, 1]) > 0.95
+    assert model.coefs_[0].dtype == np.float32
+
+
+def test_assigned_weights_may_be_lists_but_need_a_unit_in_each_layer(rng):
+    X, y = rng.normal(size=(40, 3)), rng.normal(size=40)
+    model, expected = (ours.MLPRegressor(random_state=0).partial_fit(X, y) for _ in range(2))
+    model.coefs_ = [W.tolist() for W in model.coefs_]
+    assert model.partial_fit(X, y).predict(X) == pytest.approx(
+        expected.partial_fit(X, y).predict(X)
+    )
+    model.coefs_ = [model.coefs_[0][:, :0], model.coefs_[1][:0]]
+    model.intercepts_[0] = np.empty(0)
+    with pytest.raises(ValueError, match="at least one unit"):
+        model.predict(X)
