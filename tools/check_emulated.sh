@@ -42,7 +42,7 @@ arm=(qemu-aarch64 -cpu cortex-a72 -L "$guest" "$guest/usr/bin/python3")
 version=$("${arm[@]}" -c "import sysconfig; print(sysconfig.get_python_version())")
 "$python" -m pip install -q --target "$scratch/packages" --only-binary :all: \
     --python-version "$version" --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    --group build pytest hypothesis pandas scipy
+    --group build pytest hypothesis joblib pandas scipy
 "$python" setup.py -q --version >/dev/null # Runs Cython natively, which is much quicker.
 export PYTHONPATH=$scratch/packages
 CC=aarch64-linux-gnu-gcc CFLAGS="-Werror -I$guest/usr/include/python$version -idirafter $guest/usr/include" \
