@@ -22,9 +22,10 @@ for sanitizer in ${@:-address thread}; do
             check address,undefined libasan.so
     else
         # ThreadSanitizer cannot follow the barriers of a BLAS or of OpenMP, or threads that start
-        # after a fork.
+        # after a fork. Polars crashes under it as soon as it is imported.
         TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
             check thread libtsan.so --ignore tests/threads/test_affinity.py \
+            --ignore tests/data/test_tables.py \
             -k "not forked and not parallel_grid and not pytorch"
     fi
 done
