@@ -22,10 +22,11 @@ for sanitizer in ${@:-address thread}; do
             check address,undefined libasan.so
     else
         # ThreadSanitizer cannot follow the barriers of a BLAS or of OpenMP, or threads that start
-        # after a fork. Polars crashes under it as soon as it is imported.
+        # after a fork. Polars crashes under it as soon as it is imported. It also defers signals,
+        # which sends a chained faulthandler into a loop.
         TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
             check thread libtsan.so --ignore tests/threads/test_affinity.py \
             --ignore tests/data/test_tables.py \
-            -k "not forked and not parallel_grid and not pytorch"
+            -k "not forked and not parallel_grid and not pytorch and not installed_from_c"
     fi
 done
