@@ -49,7 +49,8 @@ def peak_allocation(function):
 
 def run_python(code, *, check=True, **environment):
     """Runs code in a new interpreter that imports this fastdl, with no thread settings of ours."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FASTDL_", "OMP_"))}
+    thread_settings = ("FASTDL_", "OMP_", "KMP_")
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(thread_settings)}
     inherited["PYTHONPATH"] = str(Path(fastdl.__file__).parent.parent)
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],

@@ -27,6 +27,6 @@ for sanitizer in ${@:-address thread}; do
         TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
             check thread libtsan.so --ignore tests/threads/test_affinity.py \
             --ignore tests/data/test_tables.py \
-            -k "not forked and not parallel_grid and not pytorch and not installed_from_c"
+            -k "not forked and not parallel_grid and not torch and not installed_from_c"
     fi
 done

@@ -1,5 +1,7 @@
 #include "threads/team.h"
 
+#include <stdlib.h>
+
 #include "platform/cpu.h"
 
 typedef struct {
@@ -15,7 +17,10 @@ static _Thread_local team borrowed;
  * GNU's waits forever for the old ones. We run jobs on the team that are too small for its owner to
  * have used it, so we would make programs hang that work without us. Therefore we have GNU's
  * runtime end the forking thread's idle team just before a fork. Parent and child each start a new
- * team when they next need one. */
+ * team when they next need one.
+ *
+ * KMP_INIT_AT_FORK, which scikit-learn sets, keeps the other two runtimes from starting new
+ * threads. They cannot end an idle team safely, so a child then runs our jobs on the pool. */
 
 enum { OMP_PAUSE_SOFT = 1 };
 
@@ -53,6 +58,8 @@ bool fdl_find_team(const char *path, fdl_openmp *openmp) {
         return false;
     if (openmp->is_gnu)
         guard_against_fork(openmp);
+    else if (getenv("KMP_INIT_AT_FORK"))
+        fdl_os_on_fork(NULL, check_team_in_child);
     return true;
 }
 

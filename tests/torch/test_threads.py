@@ -77,6 +77,10 @@ def test_parent_and_child_go_on_after_a_fork(preload):
     run(code, **preload)
 
 
+def test_a_child_steps_though_scikit_learn_has_turned_off_the_runtimes_fork_hook(preload):
+    run("step(); in_child(step, lambda: in_child(step))", KMP_INIT_AT_FORK="FALSE", **preload)
+
+
 def test_a_child_gets_a_team_of_its_own():
     code = """
         import fastdl.torch
